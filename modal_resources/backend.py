@@ -1,0 +1,100 @@
+"""The seam between the resource and a place that runs jobs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+
+from modal_resources.hardware import Hardware
+from training_code.data.spec import Dataset, Need, OnProgress, Source
+from training_code.events import Event
+from training_code.jobs import Job
+from training_code.layout import RunId
+from training_code.results import Ending
+
+
+@dataclass(frozen=True, kw_only=True)
+class Environment:
+    """What a job's container holds. The local target uses the Python that it runs in."""
+
+    extras: tuple[str, ...] = ()
+    """Named additions that a recipe needs: `transformers`, `flash-attention-3`."""
+    packages: tuple[str, ...] = ()
+    dockerfile: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """Jobs that run one after another on the same machines."""
+
+    jobs: tuple[Job, ...]
+    hardware: Hardware
+    app: str
+    environment: Environment = Environment()
+    timeout_s: int = 24 * 3600
+    usd_per_s: float = 0.0
+    max_cost_usd: float | None = None
+    """For these jobs together, their earlier attempts included."""
+    ray_dashboard: bool = False
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: PurePosixPath
+    size: int
+    modified_at: float
+    is_dir: bool
+
+
+class Store(Protocol):
+    """The files of a home. Paths are relative to it, and start with a volume's name."""
+
+    def read(self, path: PurePosixPath) -> bytes:
+        """Raises `FileNotFoundError`."""
+
+    def entries(self, path: PurePosixPath, *, recursive: bool = False) -> list[Entry]:
+        """What a folder holds: nothing, if it does not exist."""
+
+    def sha256(self, path: PurePosixPath) -> str:
+        """Of the file as it is now. Raises `FileNotFoundError`."""
+
+    def fetch(self, path: PurePosixPath) -> Path:
+        """The file on this machine, downloaded if need be. Raises `FileNotFoundError`."""
+
+    def remove(self, path: PurePosixPath) -> None:
+        """Delete a file, or a folder with all that it holds."""
+
+    def locate(self, path: PurePosixPath) -> str:
+        """Where a person would look for it."""
+
+
+class Backend(Protocol):
+    @property
+    def store(self) -> Store: ...
+
+    def prepare(self, source: Source, need: Need, on_progress: OnProgress) -> Dataset:
+        """Put the data in the store, on no GPU's clock. What is there is not made again."""
+
+    def submit(self, launch: Launch) -> bool:
+        """Start jobs that outlive this process. False if another writer holds one of the runs."""
+
+    def is_live(self, run: RunId) -> bool:
+        """Whether a job holds the run: queued, running or restarting."""
+
+    def follow(self, run: RunId) -> Iterator[Sequence[Event]]:
+        """Every event from the first, in batches, until the run has a result or is not live.
+
+        Yields at least every few seconds, if only an empty batch.
+        """
+
+    def ending(self, run: RunId) -> Ending:
+        """Why a run that is not live has no result."""
+
+    def cancel(self, run: RunId) -> None:
+        """Have the job checkpoint and stop, and return once none of its ranks is alive."""
+
+    def link(self, run: RunId) -> str | None:
+        """A web page about the job."""
+
+    def caches(self) -> list[PurePosixPath]:
+        """Folders of the store that only save time, and can be deleted while no job is live."""

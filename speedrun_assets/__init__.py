@@ -1,0 +1,1 @@
+"""What exists: the Dagster assets and the command line."""

@@ -1,0 +1,32 @@
+"""Keeps every test off the network, out of the user's folders and away from their accounts."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+for name in list(os.environ):
+    if name.startswith(("SPEEDRUN_", "DAGSTER_", "WANDB_", "MODAL_")) or name == "ENABLE_PROFILER":
+        del os.environ[name]
+os.environ.update(
+    DAGSTER_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    WANDB_ERROR_REPORTING="false",
+    MODAL_CONFIG_PATH=os.devnull,
+    MODAL_SERVER_URL="http://127.0.0.1:9",
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Real documents, traces and logs, which are not part of the repository."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("REAL_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("needs real sample data: point REAL_TEST_DATA at it")
+    return folder

@@ -1,0 +1,70 @@
+"""Data as a job names it: where it comes from, how much a run needs, and what is on disk."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+EOT = 50256
+VOCAB = 50304
+"""GPT-2's 50,257 tokens, padded to a multiple of 128."""
+
+OnProgress = Callable[[str, int, int | None], None]
+"""Called with what is being done, how much of it is done, and the total if it is known."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """Data before it is prepared. Naming it downloads and tokenizes nothing."""
+
+    type: str
+    """Which preparer handles it."""
+    name: str
+    """What people call it: `builtin`, `fineweb`, a path or an address."""
+    version: str
+    """Changes exactly when the tokens would. Fetching more shards leaves it alone."""
+    folder: str
+    """Its prepared files' folder, relative to the data volume."""
+    files: tuple[str, ...] = ()
+    """Inputs on the user's disk. A remote target uploads them and swaps in its own paths."""
+    shard_tokens: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Need:
+    """What a run will read, so that no more is fetched and too little is refused."""
+
+    val_tokens: int = 0
+    """From the top of the validation shard, the last target included."""
+    train_shards: int | None = None
+    """The run cycles at most this many training shards. None means all."""
+    train_tokens: int | None = None
+    """The run reads no further than this into the training data. None means to its end."""
+    read_tokens: int = 0
+    """The most that it takes from one shard at a time. Shorter shards are passed over."""
+    update_tokens: int = 0
+    """The training data must hold at least this."""
+    single_pass: bool = False
+    """The data must hold all of `train_tokens`, because the run may not cycle."""
+    vocab: int = VOCAB
+
+
+@dataclass(frozen=True)
+class DataFile:
+    name: str
+    tokens: int
+    sha256: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset:
+    """Prepared data: the files that a run reads, in order."""
+
+    name: str
+    version: str
+    folder: str
+    """Relative to the data volume."""
+    val: DataFile
+    train: tuple[DataFile, ...]
+    pass_tokens: int
+    """Tokens in one pass over the training data, also those that no run needed to fetch."""
+    notes: tuple[str, ...] = ()
+    """What the user should hear, such as a count of empty documents."""

@@ -1,0 +1,56 @@
+"""Job specs: a JSON file goes in, and files come out beside it."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from training_code.data.spec import Dataset
+from training_code.layout import RunId
+from training_code.recipes.base import Recipe, Scale
+from training_code.records import Tagged
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Tagged):
+    """Its paths are relative to the home, so the same spec runs anywhere."""
+
+    run: RunId
+    scale: Scale
+    data: Dataset
+    hardware: str
+    """What it was planned for, in words."""
+    code_version: str
+    seed: int = 0
+    notes: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainJob(Job):
+    kind: ClassVar[str] = "train"
+
+    recipe: Recipe
+    checkpoint_every: int | None = None
+    """In updates. None leaves it to the clock."""
+    continues: RunId | None = None
+    """Another run, whose newest checkpoint this one starts from."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceJob(Job):
+    """A few profiled updates from a finished run's weights, into that run's traces folder."""
+
+    kind: ClassVar[str] = "trace"
+
+    recipe: Recipe
+    of: RunId
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScriptJob(Job):
+    """The user's own training script, run unchanged."""
+
+    kind: ClassVar[str] = "script"
+
+    script: str
+    files: dict[str, str]
+    """Its folder's contents in base64, by relative path. The script is one of them."""
+    args: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""The networks, and the fast and plain forms of their pieces."""

@@ -1,0 +1,1 @@
+"""Optimizers, and how their work is split over ranks."""

@@ -1,0 +1,115 @@
+"""What every recipe can say about itself without torch."""
+
+import dataclasses
+import json
+import math
+import typing
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+from training_code.data.spec import Need
+from training_code.errors import SpeedrunError, unknown
+from training_code.records import Tagged, decode, encode
+
+Scale = Literal["smoke", "tiny", "full"]
+SCALES: tuple[Scale, ...] = typing.get_args(Scale)
+
+TARGET_LOSS = 3.28
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Tagged, ABC):
+    """Fixes the tokens and the gradient of every update. `kind` names its module in `trainers`."""
+
+    app: ClassVar[str]
+    """The Modal app that its jobs run under."""
+    wandb_project: ClassVar[str]
+    default_gpu: ClassVar[str] = "H100:8"
+    default_cpu_ranks: ClassVar[int] = 1
+    language_model: ClassVar[bool] = True
+    """It trains on token shards, and not on sentence pairs."""
+    always_profiled: ClassVar[bool] = False
+    splitting_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields that only divide the work, and so may change when a run moves to other hardware."""
+
+    val_every: int
+    """Updates between validations. The first and the last always take place."""
+    stop_at_target: bool = False
+    compile: bool = True
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the matrix products. `auto` is bfloat16 where the hardware is fast at it."""
+
+    @property
+    @abstractmethod
+    def total_steps(self) -> int: ...
+
+    @abstractmethod
+    def tokens_after(self, steps: int) -> int:
+        """Tokens trained on in the first `steps` updates."""
+
+    @abstractmethod
+    def flops(self) -> float:
+        """The model's arithmetic over the whole run, forward and backward."""
+
+    @abstractmethod
+    def need(self) -> Need: ...
+
+    @abstractmethod
+    def at_scale(self, scale: Scale) -> Self:
+        """This full-size recipe, shrunk with every technique still at work."""
+
+    @abstractmethod
+    def fitted(self, ranks: int, memory_gib: float | None) -> Self:
+        """With its work split over `ranks` GPUs of that memory (None: CPUs), or refused."""
+
+    @abstractmethod
+    def grad_accum(self, ranks: int) -> int:
+        """Micro-batches that each rank runs per update, once fitted."""
+
+    @abstractmethod
+    def peak_memory_gib(self, ranks: int) -> float:
+        """An estimate for one GPU, once fitted."""
+
+    def check(self) -> None:
+        """Refuse values that cannot train. Families add their own rules."""
+        for name, value in encode(self).items():
+            if type(value) in (int, float) and not 0 <= value < math.inf:
+                raise SpeedrunError(f"{name} is {value}. Set it to a finite number, 0 or more.")
+        self._require_positive("val_every")
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """With some fields set, to JSON values or to text as typed after `--set`."""
+        hints = typing.get_type_hints(type(self))
+        names = [field.name for field in dataclasses.fields(self)]
+        values = {}
+        for name, value in changes.items():
+            if name not in names:
+                raise unknown("recipe field", name, names)
+            if isinstance(value, str) and hints[name] is not str:
+                value = _parse(value)
+            values[name] = decode(hints[name], value, name)
+        return dataclasses.replace(self, **values)
+
+    def difference(self, other: "Recipe") -> dict[str, tuple[Any, Any]]:
+        """The fields that differ, each with `other`'s value and then this one's."""
+        ours, theirs = encode(self), encode(other)
+        return {k: (theirs.get(k), v) for k, v in ours.items() if theirs.get(k) != v}
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and value <= 0:
+                raise SpeedrunError(f"{name} is {value}. Set it above 0.")
+
+
+def _parse(text: str) -> Any:
+    """A value as people type it: 3e-4, .5, 1_000, True, none, [1, 2], or a bare word."""
+    word = text.strip().lower()
+    for parse in (int, float, json.loads):
+        try:
+            return parse("null" if word == "none" else word)
+        except (ValueError, RecursionError):
+            continue
+    return text
