@@ -1,0 +1,90 @@
+"""llm.c's shard format: a header of 256 int32 (magic, version, count), then uint16 tokens."""
+
+import hashlib
+import os
+import struct
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+
+from training_code.data.spec import DataFile
+from training_code.errors import SpeedrunError
+from training_code.files import publishing
+
+MAGIC = 20240520
+VERSION = 1
+HEADER_BYTES = 1024
+TOKEN = np.dtype("<u2")
+
+_LLAMA_MAGIC = 20240801
+_FIELDS = struct.Struct("<3i")
+
+Tokens = npt.NDArray[np.uint16]
+
+
+def header(tokens: int) -> bytes:
+    return _FIELDS.pack(MAGIC, VERSION, tokens).ljust(HEADER_BYTES, b"\0")
+
+
+def shard_bytes(tokens: int) -> int:
+    return HEADER_BYTES + tokens * TOKEN.itemsize
+
+
+def parse_header(head: bytes, size_bytes: int, name: object) -> int:
+    """The token count in `head`, the first bytes of a shard of `size_bytes`."""
+    remedy = "Replace it, or delete it and prepare the data again."
+    if len(head) < HEADER_BYTES:
+        raise SpeedrunError(
+            f"{name} is truncated: its {len(head)} bytes are less than a shard's header. {remedy}"
+        )
+    magic, version, tokens = _FIELDS.unpack_from(head)
+    if magic == _LLAMA_MAGIC:
+        raise SpeedrunError(f"{name} holds Llama 3 tokens. Use shards of GPT-2 tokens.")
+    if (magic, version) != (MAGIC, VERSION) or tokens < 0:
+        raise SpeedrunError(
+            f"{name} is not a GPT-2 token shard: it starts with {magic} and {version}, "
+            f"where llm.c's format has {MAGIC} and {VERSION}. {remedy}"
+        )
+    if size_bytes != shard_bytes(tokens):
+        fault = "truncated" if size_bytes < shard_bytes(tokens) else "too long"
+        raise SpeedrunError(
+            f"{name} is {fault}: its {tokens:,} tokens take {shard_bytes(tokens):,} bytes, "
+            f"and it has {size_bytes:,}. {remedy}"
+        )
+    return int(tokens)
+
+
+def shard_tokens(path: Path) -> int:
+    """How many tokens a shard holds. Reads only its header, and refuses a damaged one."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            head, size_bytes = file.read(HEADER_BYTES), os.fstat(file.fileno()).st_size
+    except FileNotFoundError:
+        raise SpeedrunError(
+            f"{path} is missing. Restore it, or prepare the data again with `speedrun data`."
+        ) from None
+    except OSError as error:
+        raise SpeedrunError(f"{path} cannot be read: {error.strerror}.") from None
+    return parse_header(head, size_bytes, path)
+
+
+def open_shard(path: Path) -> Tokens:
+    """A shard's tokens, read-only and memory-mapped."""
+    tokens = shard_tokens(path)
+    # A plain view, because slicing a np.memmap costs several times as much.
+    return np.asarray(np.memmap(path, TOKEN, "r", offset=HEADER_BYTES, shape=(tokens,)))
+
+
+def write_shard(path: Path, tokens: npt.ArrayLike) -> DataFile:
+    """Write a shard that is either whole or absent."""
+    ids = np.asarray(tokens).ravel()
+    body = np.ascontiguousarray(ids, TOKEN)
+    if ids.dtype != TOKEN and not np.array_equal(ids, body):
+        raise ValueError(f"The token ids for {path} do not fit 16 bits.")
+    digest = hashlib.sha256()
+    with publishing(path) as scratch, scratch.open("wb") as file:
+        for part in (header(len(body)), body.data):
+            file.write(part)
+            digest.update(part)
+    return DataFile(path.name, len(body), digest.hexdigest())
