@@ -1,10 +1,19 @@
 """The machines that a job asks for."""
 
+import importlib.util
+import re
 from dataclasses import dataclass
 from typing import Literal
 
+from modal_resources import machine
+from modal_resources.gpus import GPUS, Gpu, identify
+from training_code.errors import SpeedrunError, unknown
+
 Target = Literal["local", "modal"]
 Launcher = Literal["torchrun", "ray"]
+
+MAX_NODES = 32
+MAX_TIMEOUT_S = 24 * 3600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,3 +41,102 @@ class Hardware:
         if self.on_gpu:
             return f"{self.ranks} x {self.device}{nodes}"
         return f"{self.device}, {self.ranks} rank{'s' * (self.ranks > 1)}{nodes}"
+
+
+def choose_hardware(
+    *,
+    target: Target,
+    gpu: str | None,
+    procs: int | None,
+    nodes: int,
+    launcher: Launcher,
+    default_gpu: str,
+    default_cpu_ranks: int,
+) -> Hardware:
+    """The user's options, filled in and checked: Modal's client would accept anything."""
+    if procs is not None and procs < 1:
+        raise SpeedrunError(f"--procs must be at least 1, not {procs}.")
+    if not 1 <= nodes <= MAX_NODES:
+        raise SpeedrunError(f"--nodes must be from 1 to {MAX_NODES}, not {nodes}.")
+    kind, count = parse_gpu(gpu) if gpu else (None, None)
+    if count and procs and count != procs:
+        raise SpeedrunError(
+            f"--gpu {gpu} and --procs {procs} disagree: each GPU runs one rank. Leave out --procs."
+        )
+    procs = procs or count
+    if target == "local":
+        return _on_this_machine(kind, procs, nodes, launcher, default_cpu_ranks)
+    if kind is None:
+        kind, count = parse_gpu(default_gpu)
+    return _on_modal(kind, procs or count or 1, nodes, launcher)
+
+
+def parse_gpu(text: str) -> tuple[Gpu, int | None]:
+    """`H100:8` as a type and a count."""
+    name, colon, count = text.strip().partition(":")
+    if name.upper() not in GPUS:
+        raise unknown("GPU", name, (gpu.name for gpu in GPUS.values() if gpu.per_node))
+    if colon and not re.fullmatch(r"[1-9][0-9]{0,3}", count):
+        raise SpeedrunError(f"--gpu takes a type and a count, such as {name}:2, not {text!r}.")
+    return GPUS[name.upper()], int(count) if colon else None
+
+
+def check_timeout(timeout_s: float) -> None:
+    if not 1 <= timeout_s <= MAX_TIMEOUT_S:
+        raise SpeedrunError(
+            f"The timeout must be from 1 to {MAX_TIMEOUT_S} s, not {timeout_s}: Modal runs a job "
+            "for at most 24 hours. A longer run resumes when you materialize it again."
+        )
+
+
+def _on_modal(gpu: Gpu, count: int, nodes: int, launcher: Launcher) -> Hardware:
+    whole_node = f"--gpu {gpu.name}:{gpu.per_node}"
+    if not gpu.per_node:
+        raise SpeedrunError(f"Modal does not rent the {gpu.name}. Choose another, such as L40S.")
+    if count > gpu.per_node:
+        raise SpeedrunError(
+            f"A node has 1 to {gpu.per_node} {gpu.name} GPUs, not {count}. "
+            f"Use {whole_node}, and --nodes for more."
+        )
+    if nodes > 1 and count != gpu.per_node:
+        raise SpeedrunError(
+            f"A cluster must use whole nodes, and {gpu.name}:{count} is part of one. "
+            f"Use {whole_node}, or leave out --nodes."
+        )
+    return Hardware(
+        target="modal",
+        device=gpu.name,
+        memory_gib=gpu.memory_gib,
+        procs=count,
+        nodes=nodes,
+        launcher=launcher,
+    )
+
+
+def _on_this_machine(
+    wanted: Gpu | None, procs: int | None, nodes: int, launcher: Launcher, default_cpu_ranks: int
+) -> Hardware:
+    if launcher == "ray" and not importlib.util.find_spec("ray"):
+        raise SpeedrunError("--launcher ray needs Ray. Run: pip install 'ray[default]'")
+    cards = machine.usable_gpus()
+    procs = procs or max(1, (len(cards) or default_cpu_ranks) // nodes)
+    if cards and procs * nodes > len(cards):
+        raise SpeedrunError(
+            f"{procs * nodes} ranks need a GPU each, and this machine has {len(cards)}. "
+            "Ask for fewer, add --target modal, or set SPEEDRUN_DEVICE=cpu."
+        )
+    cards = cards[: procs * nodes]
+    if wanted and {identify(card.name) for card in cards} != {wanted}:
+        raise SpeedrunError(
+            f"--gpu asks for the {wanted.name}, and this machine has "
+            f"{cards[0].name if cards else 'no GPU that torch can use'}. "
+            "Add --target modal to rent one, or leave out --gpu."
+        )
+    return Hardware(
+        target="local",
+        device=" and ".join(dict.fromkeys(card.name for card in cards)) or machine.processor(),
+        memory_gib=min((card.memory_gib for card in cards), default=None),
+        procs=procs,
+        nodes=nodes,
+        launcher=launcher,
+    )
