@@ -1,0 +1,253 @@
+"""The recipe family of Tyler Romero's ladder: one GPT, trained by AdamW and optionally Muon."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, Self
+
+from training_code.data.spec import EOT, VOCAB, Need
+from training_code.errors import SpeedrunError
+from training_code.recipes.base import Recipe, Scale
+
+LOSS_CHUNK_TOKENS = 8192
+"""On a GPU, the fused loss holds the logits of this many tokens at a time."""
+
+_FULL_UPDATE_TOKENS = 524_288
+# Larger micro-batches take more memory and run no faster.
+_CPU_MICRO_TOKENS = 4096
+_GPU_MICRO_TOKENS = 65_536
+_USABLE_MEMORY = 0.9
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Size:
+    width: int
+    context: int
+    update_tokens: int
+    run_tokens: int
+    val_tokens: int
+    validations: int
+
+
+# Every step gets the same tokens, so that their losses can be compared.
+_SIZES = {
+    "smoke": _Size(
+        width=32, context=16, update_tokens=256, run_tokens=2048, val_tokens=512, validations=2
+    ),
+    "tiny": _Size(
+        width=64,
+        context=128,
+        update_tokens=2048,
+        run_tokens=245_760,
+        val_tokens=16_384,
+        validations=4,
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LadderRecipe(Recipe):
+    kind: ClassVar[str] = "ladder"
+    app: ClassVar[str] = "nanogpt-speedrun"
+    wandb_project: ClassVar[str] = "nanogpt-speedrun"
+    splitting_fields: ClassVar[tuple[str, ...]] = ("micro_batch",)
+
+    layers: int
+    heads: int
+    width: int
+    vocab: int = VOCAB
+    eot_token: int = EOT
+    positions: Literal["learned", "rope"]
+    activation: Literal["gelu", "relu2"]
+    embed_init: Literal["normal", "uniform"]
+    norm_eps: float
+    logit_cap: float | None = None
+    window: int | None = None
+    """A token sees this far back, and only within its document. None is plain causal attention."""
+
+    steps: int
+    seq_len: int
+    rows_per_step: int
+    micro_batch: int | None = None
+    """Rows that a rank runs at a time. None picks as many as suit the hardware."""
+    reads_per_step: int = 1
+    """An update's rows come in this many reads, and may change shard between two of them."""
+    repeat_first_read: bool = False
+    train_shards: int | None
+    """The run cycles at most this many training shards. None means all."""
+    val_tokens: int
+
+    adam_lr: float
+    weight_decay: float = 0.0
+    """AdamW's. Muon has none."""
+    muon_lr: float | None = None
+    """Muon trains the layers' matrices. None leaves them to AdamW."""
+    grad_factor: float = 1.0
+    """The optimizers see this multiple of the mean gradient."""
+    clip_norm: float | None = None
+    warmup: int | None = None
+    """In updates. None is `warmup_share` of `steps`."""
+    warmdown: int | None = None
+    """In updates. None is `warmdown_share` of `steps`, or all that the warm-up leaves."""
+    warmup_share: float
+    warmdown_share: float
+    final_lr_share: float = 0.0
+    """The share of the peak rate that the warm-down heads for."""
+
+    @property
+    def total_steps(self) -> int:
+        return self.steps
+
+    @property
+    def warmup_steps(self) -> int:
+        return round(self.warmup_share * self.steps) if self.warmup is None else self.warmup
+
+    @property
+    def warmdown_steps(self) -> int:
+        if self.warmdown is not None:
+            return self.warmdown
+        return min(round(self.warmdown_share * self.steps), self.steps - self.warmup_steps)
+
+    @property
+    def read_rows(self) -> int:
+        return largest_divisor(self.rows_per_step, self.rows_per_step // self.reads_per_step)
+
+    @property
+    def layer_parameters(self) -> int:
+        return 12 * self.layers * self.width**2
+
+    @property
+    def parameters(self) -> int:
+        table_rows = self.vocab + self.seq_len * (self.positions == "learned")
+        return self.layer_parameters + table_rows * self.width
+
+    def lr_share(self, step: int) -> float:
+        """The share of the peak rates that update `step` uses."""
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        left = min(1.0, max(self.steps - step, 1) / max(self.warmdown_steps, 1))
+        return self.final_lr_share + (1 - self.final_lr_share) * left
+
+    def tokens_after(self, steps: int) -> int:
+        return steps * self.rows_per_step * self.seq_len
+
+    def flops(self) -> float:
+        keys = min(self.seq_len / 2, self.window or math.inf)
+        weights = self.layer_parameters + self.vocab * self.width
+        return (6 * weights + 12 * self.layers * self.width * keys) * self.tokens_after(self.steps)
+
+    def need(self) -> Need:
+        return Need(
+            val_tokens=self.val_tokens + 1,
+            train_shards=self.train_shards,
+            train_tokens=self.tokens_after(self.steps) + 1,
+            read_tokens=self.read_rows * self.seq_len + 1,
+            update_tokens=self.tokens_after(1) + 1,
+            vocab=self.vocab,
+        )
+
+    def at_scale(self, scale: Scale) -> Self:
+        if scale == "full":
+            return self
+        size = _SIZES[scale]
+        seq_len = size.context * (1 if self.window is None else 2)
+        update_tokens = size.update_tokens * self.tokens_after(1) // _FULL_UPDATE_TOKENS
+        steps = size.run_tokens // update_tokens
+        return replace(
+            self,
+            layers=2,
+            heads=2,
+            width=size.width,
+            window=None if self.window is None else size.context,
+            steps=steps,
+            seq_len=seq_len,
+            rows_per_step=update_tokens // seq_len,
+            train_shards=None,
+            val_tokens=size.val_tokens,
+            val_every=steps // size.validations,
+            compile=self.compile and scale != "smoke",
+        )
+
+    def fitted(self, ranks: int, memory_gib: float | None) -> Self:
+        rows, spare = divmod(self.rows_per_step, ranks)
+        if spare:
+            raise SpeedrunError(
+                f"rows_per_step is {self.rows_per_step}, which does not divide among {ranks} "
+                f"ranks. Use {largest_divisor(self.rows_per_step, ranks)}, or set "
+                f"rows_per_step={(rows + 1) * ranks}."
+            )
+        if self.micro_batch is not None and rows % self.micro_batch:
+            raise SpeedrunError(
+                f"micro_batch is {self.micro_batch}, which does not divide the {rows} rows that "
+                f"each rank gets of rows_per_step={self.rows_per_step}. "
+                f"Set micro_batch={largest_divisor(rows, self.micro_batch)}."
+            )
+        room = rows if memory_gib is None else self._rows_that_fit(memory_gib)
+        if self.micro_batch is None:
+            enough = (
+                _CPU_MICRO_TOKENS if memory_gib is None else _GPU_MICRO_TOKENS
+            ) // self.seq_len
+            return replace(self, micro_batch=largest_divisor(rows, min(room, enough)))
+        if self.micro_batch > room:
+            raise SpeedrunError(
+                f"micro_batch is {self.micro_batch}, which will not fit a GPU of {memory_gib:g} "
+                f"GiB. Set micro_batch={largest_divisor(rows, room)}, or choose a larger GPU."
+            )
+        return self
+
+    def grad_accum(self, ranks: int) -> int:
+        return self.rows_per_step // (ranks * (self.micro_batch or 1))
+
+    def peak_memory_gib(self, ranks: int) -> float:
+        fixed, per_row = self._memory_gib(bfloat16=self.precision != "float32")
+        return fixed + per_row * (self.micro_batch or 1)
+
+    def check(self) -> None:
+        super().check()
+        self._require_positive(
+            *("layers", "heads", "width", "vocab", "norm_eps", "logit_cap", "window"),
+            *("steps", "seq_len", "rows_per_step", "micro_batch", "reads_per_step"),
+            *("train_shards", "val_tokens", "grad_factor", "clip_norm"),
+        )
+        # RoPE turns a head's features in pairs.
+        unit = self.heads * (2 if self.positions == "rope" else 1)
+        self._require_multiple("width", unit, f"heads={self.heads}")
+        self._require_multiple("val_tokens", self.seq_len, f"seq_len={self.seq_len}")
+        limits = dict.fromkeys(("warmup_share", "warmdown_share", "final_lr_share"), 1)
+        for name, limit in (limits | {"warmup": self.steps, "warmdown": self.steps}).items():
+            if (value := getattr(self, name) or 0) > limit:
+                raise SpeedrunError(f"{name} is {value}. Set it to {limit} or less.")
+
+    def _require_multiple(self, name: str, unit: int, because: str) -> None:
+        value = getattr(self, name)
+        if value % unit:
+            raise SpeedrunError(
+                f"{name} is {value}, and must be a multiple of {unit} to suit {because}. "
+                f"Set {name}={max(value // unit, 1) * unit}."
+            )
+
+    def _rows_that_fit(self, memory_gib: float) -> int:
+        # Cards of 16 GiB or less may be too old for bfloat16.
+        bfloat16 = self.precision == "bfloat16" or (self.precision == "auto" and memory_gib > 16)
+        fixed, per_row = self._memory_gib(bfloat16)
+        rows = math.floor((_USABLE_MEMORY * memory_gib - fixed) / per_row)
+        if rows < 1:
+            raise SpeedrunError(
+                f"One row of seq_len={self.seq_len} needs about {fixed + per_row:.0f} GiB, too "
+                f"much for a GPU of {memory_gib:g} GiB. Choose a larger GPU, or lower seq_len."
+            )
+        return rows
+
+    def _memory_gib(self, bfloat16: bool) -> tuple[float, float]:
+        """What a GPU holds whatever the micro-batch, and what each row adds."""
+        item = 2 if bfloat16 else 4
+        # Weights, gradients, two moments and a working copy; the logits and their gradient.
+        fixed = 20 * self.parameters + 2 * item * LOSS_CHUNK_TOKENS * self.vocab
+        # A layer keeps two float32 residuals and 14 widths of activations for the backward pass.
+        per_token = (self.layers + 1) * self.width * (8 + 14 * item) * (1 if self.compile else 2)
+        return fixed / 2**30, per_token * self.seq_len / 2**30
+
+
+def largest_divisor(number: int, at_most: int) -> int:
+    """The largest divisor of `number` up to `at_most`, and at least 1."""
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return max((d for s in small for d in (s, number // s) if d <= at_most), default=1)
