@@ -1,0 +1,157 @@
+"""Profiler traces of a few updates: one file a rank, small enough to open in a browser."""
+
+import gzip
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.profiler import profile, record_function
+
+from training_code import layout, machine
+from training_code.checkpoints import read_weights
+from training_code.files import Digest, publishing
+from training_code.jobs import TraceJob
+from training_code.results import TraceResult
+from training_code.runtime import Runtime
+from training_code.tracking import Tracker
+from training_code.trainers import build_trainer
+
+RECORDED_UPDATES = 4
+"""Even, because the record's Adam steps on every other update."""
+MAX_EVENTS = 200_000
+TRACE_FILES = "rank-*.pt.trace.json.gz"
+
+# What the summary's figures rest on, so the last to go when a trace has too many events.
+_ESSENTIAL = {"user_annotation", "kernel", "gpu_memcpy", "gpu_memset"}
+
+
+@contextmanager
+def profiled(folder: Path, runtime: Runtime, *, enabled: bool) -> Iterator[Callable[[], None]]:
+    """Yield a function to call after each update. Collective.
+
+    The first update is passed over and the next few are recorded. On leaving, rank 0 writes every
+    rank's trace to `folder`, unless not even one update was recorded.
+    """
+    if not enabled:
+        yield lambda: None
+        return
+    recorder = _Recorder(runtime.device)
+    try:
+        yield recorder.next_update
+    finally:
+        recorder.stop()
+    if recorder.recorded:
+        _save(recorder.export(runtime), folder, runtime)
+
+
+def trace(job: TraceJob, home: Path, runtime: Runtime) -> TraceResult | None:
+    """Profile a few updates from a finished run's weights. Only rank 0 returns the result."""
+    torch.manual_seed(job.seed)
+    trainer = build_trainer(job.recipe, job.data, home, runtime)
+    if runtime.compiled:
+        trainer.warm_up()
+    trainer.load_weights(read_weights(home / job.of.path / layout.WEIGHTS))
+    folder = home / job.of.traces
+    with profiled(folder, runtime, enabled=True) as next_update:
+        for step in trainer.traced_steps(1 + RECORDED_UPDATES):
+            trainer.update(min(step, job.recipe.total_steps - 1))  # schedules end with the run
+            next_update()
+    if runtime.rank != 0:
+        return None
+    tracker = Tracker(job, home / job.run.path)
+    tracker.upload_traces(trace_files(folder))
+    tracker.close()
+    return TraceResult(
+        files={str(job.of.traces / path.name): Digest.of(path) for path in trace_files(folder)},
+        device=machine.device_name(runtime.device),
+        ranks=runtime.ranks,
+        torch_version=str(torch.__version__),
+    )
+
+
+def trace_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob(TRACE_FILES))
+
+
+class _Recorder:
+    """Stands in for `torch.profiler.schedule`, which has to know that the run is long enough."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.recorded = 0
+        self._device = device
+        self._profiler = profile(record_shapes=True)
+        self._started = False
+        self._profiling = ExitStack()
+        self._update = ExitStack()
+
+    def next_update(self) -> None:
+        if self.recorded == RECORDED_UPDATES:
+            return
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # so that an update's span holds its kernels
+        if self._started:
+            self._update.close()
+            self.recorded += 1
+        else:
+            self._profiling.enter_context(self._profiler)
+            self._started = True
+        if self.recorded < RECORDED_UPDATES:
+            self._update.enter_context(record_function(_update_name(self.recorded + 1)))
+        else:
+            self.stop()
+
+    def stop(self) -> None:
+        self._update.close()
+        self._profiling.close()
+
+    def export(self, runtime: Runtime) -> bytes:
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, "trace.json")
+            self._profiler.export_chrome_trace(str(path))
+            text = path.read_text(encoding="utf-8", errors="replace")
+        # The profiler writes NaN and control characters as they come, which JSON does not allow.
+        document = json.loads(text, strict=False, parse_constant=str)
+        events = _before(_update_name(self.recorded + 1), document["traceEvents"])
+        document["traceEvents"] = _most_telling(events, MAX_EVENTS)
+        document["droppedEvents"] = max(0, len(events) - MAX_EVENTS)
+        document.setdefault("distributedInfo", {"rank": runtime.rank, "world_size": runtime.ranks})
+        return gzip.compress(json.dumps(document, allow_nan=False).encode(), compresslevel=6)
+
+
+def _update_name(number: int) -> str:
+    return f"ProfilerStep#{number}"  # the name that every trace tool looks for
+
+
+def _before(unfinished: str, events: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Without the update that a short run never made, and the validation that ran in its place."""
+    starts = [event["ts"] for event in events if event.get("name") == unfinished]
+    if not starts:
+        return events
+    end = min(starts)
+    return [event for event in events if event["ph"] == "M" or event["ts"] < end]
+
+
+def _most_telling(events: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
+    def worth(event: dict[str, Any]) -> tuple[bool, bool, float]:
+        return event["ph"] == "M", event.get("cat") in _ESSENTIAL, event.get("dur", 0)
+
+    return events if len(events) <= count else sorted(events, key=worth)[-count:]
+
+
+def _save(own: bytes, folder: Path, runtime: Runtime) -> None:
+    """Rank 0 writes for all, because the nodes of a cluster share no live file system."""
+    traces = [own] * runtime.ranks
+    if runtime.ranks > 1:
+        dist.gather_object(own, traces if runtime.rank == 0 else None)
+    if runtime.rank != 0:
+        return
+    for earlier in trace_files(folder):  # an earlier attempt may have had more ranks
+        earlier.unlink()
+    for rank, content in enumerate(traces):
+        with publishing(folder / TRACE_FILES.replace("*", str(rank))) as scratch:
+            scratch.write_bytes(content)
