@@ -1,6 +1,7 @@
 """The error that users see without a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -13,4 +14,22 @@ def unknown(what: str, name: str, known: Iterable[str]) -> SpeedrunError:
     names = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     hint = f" Did you mean {names[nearest[0]]!r}?" if nearest else ""
-    return SpeedrunError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(names.values())}.")
+    return SpeedrunError(
+        f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(names.values())}."
+    )
+
+
+def explain(error: BaseException) -> str:
+    """One message for any exception, with a remedy for those that have a known one."""
+    if isinstance(error, SpeedrunError):
+        return str(error)
+    message = f"{type(error).__name__}: {error}"
+    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    if full or "No space left on device" in message or "disk is full" in message:
+        return (
+            f"The disk is full ({error}). Free some space, for instance with `speedrun prune`, "
+            "and run the same command: it continues from the last checkpoint."
+        )
+    if type(error).__name__ == "OutOfMemoryError":
+        return f"{message}\nUse a smaller micro-batch, or a GPU with more memory."
+    return message

@@ -1,7 +1,7 @@
 """Job specs: a JSON file goes in, and files come out beside it."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from training_code.data.spec import Dataset
 from training_code.layout import RunId
@@ -18,6 +18,8 @@ class Job(Tagged):
     data: Dataset
     hardware: str
     """What it was planned for, in words."""
+    placement: dict[str, Any] = field(default_factory=dict)
+    """The same as a record, so that a later job can ask for the same machines."""
     code_version: str
     seed: int = 0
     notes: str = ""

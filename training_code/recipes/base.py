@@ -31,6 +31,10 @@ class Recipe(Tagged, ABC):
     language_model: ClassVar[bool] = True
     """It trains on token shards, and not on sentence pairs."""
     always_profiled: ClassVar[bool] = False
+    extras: ClassVar[tuple[str, ...]] = ()
+    """What a cloud image must add for it."""
+    cold_compile_s: ClassVar[float] = 120.0
+    """On a GPU, for the cost estimate."""
     splitting_fields: ClassVar[tuple[str, ...]] = ()
     """Fields that only divide the work, and so may change when a run moves to other hardware."""
 
