@@ -1,0 +1,104 @@
+"""A `[scripts.NAME]` table, and the files that it names."""
+
+import base64
+import glob
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from training_code.errors import SpeedrunError, unknown
+from training_code.recipes.script import Script
+
+_MAX_MIB = 16
+"""The files travel inside every job's spec."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScriptTable:
+    script: str
+    description: str = ""
+    folder: str = "."
+    """Where the user would start torchrun. The other paths are relative to it."""
+    files: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+    packages: tuple[str, ...] = ()
+    dockerfile: str | None = None
+    train_shards: int = Script.train_shards
+    gpu: str = Script.gpu
+    minutes: float | None = None
+
+    def load(self, name: str, base: Path) -> Script:
+        for key, value in (("train_shards", self.train_shards), ("minutes", self.minutes)):
+            if value is not None and not 0 < value < math.inf:
+                raise SpeedrunError(f"{key} is {value}. Set it above 0.")
+        try:
+            return self._load(name, base / Path(self.folder).expanduser())
+        except (OSError, ValueError, RuntimeError) as error:
+            raise SpeedrunError(f"Cannot read its files: {error}. Check the paths.") from None
+
+    def _load(self, name: str, folder: Path) -> Script:
+        if not folder.is_dir():
+            raise SpeedrunError(f"folder {self.folder!r} does not exist. Name the script's folder.")
+        script = _file(folder, "script", self.script)
+        paths = {script, *(path for entry in self.files for path in _matches(folder, entry))}
+        sizes = {path: path.stat().st_size for path in paths}
+        if sum(sizes.values()) > _MAX_MIB * 2**20:
+            raise SpeedrunError(
+                f"files holds more than {_MAX_MIB} MiB, {max(sizes, key=sizes.__getitem__)} being "
+                "the largest. List source files only: the shards are provided."
+            )
+        dockerfile = None
+        if self.dockerfile is not None:
+            dockerfile = _file(folder, "dockerfile", self.dockerfile).read_text("utf-8-sig")
+        return Script(
+            name=name,
+            description=self.description or f"{self.script}, run unchanged.",
+            script=script.relative_to(folder).as_posix(),
+            files={
+                path.relative_to(folder).as_posix(): base64.b64encode(path.read_bytes()).decode()
+                for path in sorted(paths)
+            },
+            args=self.args,
+            packages=self.packages,
+            dockerfile=dockerfile,
+            train_shards=self.train_shards,
+            gpu=self.gpu,
+            minutes=self.minutes,
+        )
+
+
+def _file(folder: Path, key: str, name: str) -> Path:
+    path = _inside(folder, key, name)
+    if not path.is_file():
+        raise _missing(folder, key, name)
+    return path
+
+
+def _matches(folder: Path, entry: str) -> list[Path]:
+    """The files that a name, a folder or a glob stands for."""
+    path = _inside(folder, "files", entry)
+    if path.is_file():
+        return [path]
+    # Unlike pathlib's, this glob passes over `.env` and `.git`, which must not leave by accident.
+    pattern = f"{glob.escape(entry)}/**" if path.is_dir() else entry
+    names = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
+    found = [folder / n for n in names if (folder / n).is_file() and "__pycache__" not in n]
+    if not found:
+        raise _missing(folder, "files entry", entry)
+    return found
+
+
+def _inside(folder: Path, key: str, name: str) -> Path:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise SpeedrunError(
+            f"{key} has {name!r}, which is not a path inside the script's folder. "
+            "Set folder to a place that holds all the files, and name them from there."
+        )
+    return folder / name
+
+
+def _missing(folder: Path, key: str, name: str) -> SpeedrunError:
+    beside = sorted((folder / name).parent.glob("[!.]*"))
+    if not beside:
+        return SpeedrunError(f"{key} {name!r} is not in {folder}. Check the path, or set folder.")
+    return unknown(key, name, (path.relative_to(folder).as_posix() for path in beside))
