@@ -1,0 +1,144 @@
+"""The client's side of the local target."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path, PurePosixPath
+
+from modal_resources import processes
+from modal_resources.backend import Launch
+from modal_resources.local.locks import Footprint, RunLock
+from modal_resources.local.store import LocalStore
+from modal_resources.supervisor.books import write_spec
+from modal_resources.supervisor.launchers import CODE_ROOT, python_path
+from modal_resources.supervisor.protocol import RESERVE_S
+from training_code import events, layout, records
+from training_code.data.spec import Dataset, Need, OnProgress, Source
+from training_code.errors import SpeedrunError
+from training_code.events import Event
+from training_code.layout import RunId
+from training_code.results import Ending
+
+LAUNCH = "launch.json"
+POLL_S = 0.05
+_FULL_BELOW_BYTES = 2**20
+
+
+class LocalBackend:
+    def __init__(self, home: Path) -> None:
+        self.home = home.resolve()
+        self.store = LocalStore(self.home)
+
+    def prepare(self, source: Source, need: Need, on_progress: OnProgress) -> Dataset:
+        from training_code.data.sources import prepare  # imports numpy
+
+        return prepare(source, need, self.home / layout.DATA, on_progress)
+
+    def submit(self, launch: Launch) -> bool:
+        if launch.hardware.launcher == "ray" and not importlib.util.find_spec("ray"):
+            raise SpeedrunError(
+                "The launcher 'ray' needs Ray. Run `pip install 'ray[default]'`, "
+                "or use --launcher torchrun."
+            )
+        footprint = Footprint(self.home, uuid.uuid4().hex)
+        try:
+            with ExitStack() as stack:
+                held = {}
+                # In one order, so that of two clients that want the same runs, one gets them all.
+                for run in sorted(job.run for job in launch.jobs):
+                    descriptor = RunLock(self.home, run).acquire(footprint)
+                    if descriptor is None:
+                        return False
+                    stack.callback(os.close, descriptor)
+                    held[run] = descriptor
+                self._detach(launch, footprint, [held[job.run] for job in launch.jobs])
+        except OSError as error:
+            footprint.erase()
+            raise SpeedrunError(
+                f"Cannot start the job: {error.strerror} ({error.filename or self.home}). "
+                "Free space with `speedrun prune`, or point SPEEDRUN_HOME at another folder."
+            ) from error
+        return True
+
+    def _detach(self, launch: Launch, footprint: Footprint, locks: list[int]) -> None:
+        for job in launch.jobs:
+            if not (self.home / job.run.path / layout.RESULT).exists():
+                (self.home / job.run.path / layout.ENDING).unlink(missing_ok=True)
+                write_spec(self.home, job)
+        # The job runs a copy of the code, so that edits made while it waits do not reach it.
+        scratch = footprint.scratch
+        scratch.mkdir(mode=0o700)
+        for package in ("training_code", "modal_resources"):
+            shutil.copytree(CODE_ROOT / package, scratch / package, ignore_dangling_symlinks=True)
+        records.write(scratch / LAUNCH, launch)
+        command = [sys.executable, "-m", "modal_resources.local", str(self.home), footprint.name]
+        environment = {"PYTHONPATH": python_path(scratch), **processes.marking(footprint.mark)}
+        with (self.home / launch.jobs[0].run.path / layout.OUTPUT).open("ab") as output:
+            supervisor = subprocess.Popen(
+                [*command, "--locks", *map(str, locks)],
+                cwd=scratch,
+                env=os.environ | environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=locks,
+                start_new_session=True,
+            )
+        threading.Thread(target=supervisor.wait, daemon=True).start()  # leaves no zombie
+
+    def is_live(self, run: RunId) -> bool:
+        return RunLock(self.home, run).is_held()
+
+    def follow(self, run: RunId) -> Iterator[Sequence[Event]]:
+        path, offset = self.home / run.path / layout.EVENTS, 0
+        while True:
+            live, unread = self.is_live(run), b""
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                file.seek(offset)
+                unread = file.read()
+            offset += unread.rfind(b"\n") + 1
+            yield events.parse(unread, path)
+            if not live:
+                return
+            time.sleep(POLL_S)
+
+    def ending(self, run: RunId) -> Ending:
+        with suppress(FileNotFoundError):
+            return records.read(Ending, self.home / run.path / layout.ENDING)
+        if shutil.disk_usage(self.home).free < _FULL_BELOW_BYTES:
+            return Ending(
+                "failed",
+                f"The disk that holds {self.home} is full. Free space, for instance with "
+                "`speedrun prune`, and run the same command to resume.",
+            )
+        return Ending(
+            "failed",
+            "The job's supervisor was killed, or the machine restarted. "
+            "Run the same command to resume.",
+        )
+
+    def cancel(self, run: RunId) -> None:
+        lock = RunLock(self.home, run)
+        if not lock.is_held():
+            return
+        holder = lock.path.read_bytes()
+        deadline = time.monotonic() + RESERVE_S
+        with suppress(OSError):  # on a full disk the job cannot checkpoint either
+            lock.stop_request.touch()
+        while lock.is_held() and lock.path.read_bytes() == holder:
+            if time.monotonic() > deadline:
+                lock.evict()
+            time.sleep(POLL_S)
+
+    def link(self, run: RunId) -> str | None:
+        return None
+
+    def caches(self) -> list[PurePosixPath]:
+        return [PurePosixPath("cache")]

@@ -1,0 +1,48 @@
+"""Finds and ends a job's processes, also those whose parents have died.
+
+A mark is an environment variable. Children inherit it, whatever session or parent they end up in.
+"""
+
+import os
+import time
+from contextlib import suppress
+
+import psutil
+
+
+def marking(mark: str) -> dict[str, str]:
+    """What to add to a process's environment to mark it and all that it starts."""
+    return {f"SPEEDRUN_MARK_{mark}": "1"}
+
+
+def marked(mark: str) -> dict[psutil.Process, dict[str, str]]:
+    """The other living processes that bear `mark`, with their environments."""
+    found = {}
+    for pid in set(psutil.pids()) - {os.getpid()}:
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            environment = process.environ()
+            if marking(mark).items() <= environment.items():
+                found[process] = environment
+    return found
+
+
+def ranks(mark: str) -> set[psutil.Process]:
+    """The processes that torchrun started, without the helpers that they started in turn."""
+    family = {process.pid: process for process, env in marked(mark).items() if "LOCAL_RANK" in env}
+    found = set()
+    for process in family.values():
+        with suppress(psutil.Error):
+            if process.ppid() not in family:
+                found.add(process)
+    return found
+
+
+def kill(mark: str, patience_s: float = 4.0) -> None:
+    """Kill whatever bears `mark`, looking again for what was forked meanwhile."""
+    deadline = time.monotonic() + patience_s
+    while (survivors := marked(mark)) and time.monotonic() < deadline:
+        for process in survivors:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.02)

@@ -1,0 +1,104 @@
+"""The command that starts a node's ranks, and the environment that they run in."""
+
+import os
+import re
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+import training_code
+from modal_resources.backend import Launch
+from modal_resources.hardware import Hardware
+from modal_resources.machine import usable_cores
+from modal_resources.supervisor.node import Node
+
+RAY_DASHBOARD_PORT = 8265
+"""On node 0's loopback, when the launch asks for the dashboard."""
+
+CODE_ROOT = Path(training_code.__file__).parents[1]
+
+
+def command(launch: Launch, node: Node, specs: Sequence[Path], ports: Sequence[int]) -> list[str]:
+    """Runs the jobs in `specs`. Both `ports` are free on node 0."""
+    hardware = launch.hardware
+    torchrun = [
+        *(sys.executable, "-m", "torch.distributed.run"),
+        f"--nnodes={hardware.nodes}",
+        f"--nproc-per-node={hardware.procs}",
+        f"--master-addr={node.addresses[0]}",
+        f"--master-port={ports[0]}",
+        "--log-dir=torchrun",
+        *("-m", "training_code", *map(str, specs)),
+    ]
+    if hardware.launcher == "torchrun":
+        return torchrun
+    return [
+        *(sys.executable, "-m", "modal_resources.supervisor.ray_node"),
+        f"--rank={node.rank}",
+        f"--port={ports[1]}",
+        *([f"--dashboard-port={RAY_DASHBOARD_PORT}"] if launch.ray_dashboard else []),
+        *(f"--address={address}" for address in node.addresses),
+        *("--", *torchrun),
+    ]
+
+
+def environment(hardware: Hardware, node: Node, cache: Path) -> dict[str, str]:
+    """This process's environment, with defaults for what the user has not set."""
+    ranks_here = hardware.ranks if node.on_loopback else hardware.procs
+    cache /= re.sub(r"[^\w.]+", "-", f"{hardware.device} torch {_torch_version()}")
+    defaults = {
+        "SPEEDRUN_DEVICE": "cuda" if hardware.on_gpu else "cpu",
+        "OMP_NUM_THREADS": str(max(1, usable_cores() // ranks_here)),
+        "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
+        "TRITON_CACHE_DIR": str(cache / "triton"),
+    }
+    # Otherwise gloo listens wherever the host's name resolves to, which peers may not reach.
+    if interface := _interface_of(node.addresses[node.rank]):
+        defaults["GLOO_SOCKET_IFNAME"] = interface
+    required = {
+        "PET_NODE_RANK": str(node.rank),  # torchrun's --node-rank, which Ray's tasks inherit too
+        "PYTHONPATH": python_path(CODE_ROOT),
+        "PYTHONUNBUFFERED": "1",
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
+    }
+    if hardware.on_gpu and hardware.nodes > 1 and node.on_loopback:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",") if visible else [str(gpu) for gpu in range(hardware.ranks)]
+        first = node.rank * hardware.procs
+        required["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + hardware.procs])
+    inherited = {name: value for name, value in os.environ.items() if name != "LOCAL_RANK"}
+    return defaults | inherited | required
+
+
+def python_path(code_root: Path) -> str:
+    """Finds our packages in `code_root` first, and works from any directory."""
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    folders = [code_root, *(Path(folder).absolute() for folder in inherited)]
+    return os.pathsep.join(dict.fromkeys(map(str, folders)))
+
+
+def free_ports(count: int) -> tuple[int, ...]:
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for probe in sockets:
+            probe.bind(("127.0.0.1", 0))
+        return tuple(probe.getsockname()[1] for probe in sockets)
+
+
+def _interface_of(address: str) -> str | None:
+    for name, bound in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in bound):
+            return name
+    return None
+
+
+def _torch_version() -> str:
+    try:
+        return metadata.version("torch")
+    except metadata.PackageNotFoundError:  # torchrun will say so, in the job's log
+        return "missing"

@@ -1,0 +1,31 @@
+"""A node's place in its cluster."""
+
+import ipaddress
+from dataclasses import dataclass, field
+from typing import Protocol
+
+
+class Mailbox(Protocol):
+    """Messages that every node can read, since nodes may not share files. Empty at the start."""
+
+    def get(self, key: str, /) -> str | None: ...
+
+    def put(self, key: str, value: str, /) -> None: ...
+
+
+class MemoryMailbox(dict[str, str]):
+    def put(self, key: str, value: str, /) -> None:
+        self[key] = value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    rank: int = 0
+    addresses: tuple[str, ...] = ("127.0.0.1",)
+    """Every node's IP address, by rank. Ray needs IPv4."""
+    mailbox: Mailbox = field(default_factory=MemoryMailbox)
+
+    @property
+    def on_loopback(self) -> bool:
+        """Whether the whole cluster is one machine, whose cores and GPUs its nodes divide."""
+        return ipaddress.ip_address(self.addresses[0]).is_loopback

@@ -1,0 +1,235 @@
+"""How nodes work through a launch together.
+
+Jobs that share one torchrun form a stage. Node 0 announces each stage and every node runs it. The
+first node to finish, fail or be stopped calls a halt; every node then winds its ranks down and
+reports. Node 0 weighs the reports, and announces the next stage or an empty one, which ends it all.
+"""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from modal_resources.backend import Launch
+from modal_resources.supervisor import launchers
+from modal_resources.supervisor.books import Books, append_output, write_spec
+from modal_resources.supervisor.causes import ERROR_PREFIX, Cause, Weight, diagnose, weightiest
+from modal_resources.supervisor.crew import GRACE_S, Crew, assemble
+from modal_resources.supervisor.node import Node
+from training_code import layout, records
+from training_code.errors import SpeedrunError, explain
+from training_code.jobs import Job, ScriptJob
+from training_code.layout import RunId
+from training_code.results import Ending
+
+STOPPED = Ending("stopped", "The job was stopped. Run the same command to resume it.")
+RESERVE_S = GRACE_S + 5
+"""The longest that stopping takes. A job stops while its cost cap still covers this."""
+LINGER_S = 10.0
+"""After a failure, for a launcher to say how its ranks ended."""
+EXIT_S = 60.0
+"""For the ranks to exit once their last result is written."""
+PATIENCE_S = 600.0
+"""For node 0 to announce a stage."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    number: int
+    jobs: tuple[int, ...] = ()
+    """Positions in the launch."""
+    ports: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    cause: Cause | None
+
+
+def supervise(
+    launch: Launch,
+    home: Path,
+    node: Node | None = None,
+    *,
+    stop_requested: Callable[[], bool] = lambda: False,
+    on_result: Callable[[RunId], None] = lambda run: None,
+    cache: Path | None = None,
+    poll_s: float = 0.05,
+) -> Ending | None:
+    """Run this node's share of the jobs that have no result yet.
+
+    Node 0 returns last, with the reason if a job is left without a result. It calls `on_result`
+    whenever it moves on from a finished run to the next. An exception, such as a preemption's
+    `KeyboardInterrupt`, has the ranks checkpoint and stop before it goes on.
+    """
+    node = node or Node()
+    setting = (launch, home, node, stop_requested, cache or home / "cache", poll_s)
+    if node.rank == 0:
+        return _Head(*setting, Books(launch, home, on_result)).lead()
+    _Member(*setting).follow()
+    return None
+
+
+@dataclass
+class _Member:
+    launch: Launch
+    home: Path
+    node: Node
+    stop_requested: Callable[[], bool]
+    cache: Path
+    poll_s: float
+
+    def follow(self) -> None:
+        for number in itertools.count():
+            announcement = self.receive(f"stage-{number}", time.monotonic() + PATIENCE_S)
+            if announcement is None:
+                raise SpeedrunError(f"Node {self.node.rank} heard nothing from node 0.")
+            stage = records.loads(Stage, announcement, "Node 0's message")
+            cause = None
+            try:
+                cause = self.run(stage) if stage.jobs else None
+            except BaseException as error:
+                cause = _cause_of(error)
+                self.node.mailbox.put(f"halt-{number}", "failed")
+                raise
+            finally:
+                report = records.dumps(Report(cause))
+                self.node.mailbox.put(f"report-{number}-{self.node.rank}", report)
+            if not stage.jobs:
+                return
+
+    def run(self, stage: Stage) -> Cause | None:
+        jobs = [self.launch.jobs[position] for position in stage.jobs]
+        # Every node writes the specs, since it may not see the files of node 0.
+        specs = [write_spec(self.home, job) for job in jobs]
+        command = launchers.command(self.launch, self.node, specs, stage.ports)
+        environment = launchers.environment(self.launch.hardware, self.node, self.cache)
+        asked, halt = None, None
+        with assemble(command, environment) as crew:
+            try:
+                while not (asked or halt):
+                    time.sleep(self.poll_s)
+                    exit_code = crew.exit_code
+                    if ERROR_PREFIX.encode() in self.record(crew, jobs) or exit_code:
+                        halt = "failed"
+                    elif exit_code == 0 or self.is_overdue(jobs):
+                        halt = "done"
+                    else:
+                        asked = self.reason_to_stop()
+                        halt = self.node.mailbox.get(f"halt-{stage.number}")
+            finally:
+                try:
+                    self.node.mailbox.put(f"halt-{stage.number}", halt or "stopped")
+                finally:
+                    linger_s = LINGER_S if halt == "failed" else 0.0
+                    crew.wind_down(lambda: self.record(crew, jobs), linger_s)
+                    exit_code = crew.exit_code
+                    self.record(crew, jobs)
+        found = diagnose(crew.tail, exit_code, node=self.node.rank, nodes=len(self.node.addresses))
+        return weightiest([found, Cause(int(Weight.ASKED), asked) if asked else None])
+
+    def record(self, crew: Crew, jobs: Sequence[Job]) -> bytes:
+        printed = crew.read()
+        append_output(self.home / self.running(jobs).run.path, self.node.rank, printed)
+        return printed
+
+    def running(self, jobs: Sequence[Job]) -> Job:
+        return jobs[0]
+
+    def is_overdue(self, jobs: Sequence[Job]) -> bool:
+        return False
+
+    def reason_to_stop(self) -> Ending | None:
+        return STOPPED if self.stop_requested() else None
+
+    def receive(self, key: str, deadline: float) -> str | None:
+        while (message := self.node.mailbox.get(key)) is None and time.monotonic() < deadline:
+            time.sleep(self.poll_s)
+        return message
+
+
+@dataclass
+class _Head(_Member):
+    books: Books
+    started: float = field(default_factory=time.monotonic)
+    last_seen_working: float = field(default_factory=time.monotonic)
+
+    def lead(self) -> Ending | None:
+        ending, number = None, 0
+        try:
+            self.books.open()
+            for jobs in _stages(self.books.unfinished):
+                if ending := self.reason_to_stop():
+                    break
+                positions = tuple(self.launch.jobs.index(job) for job in jobs)
+                stage, number = Stage(number, positions, launchers.free_ports(2)), number + 1
+                self.announce(stage)
+                cause = weightiest([self.run(stage), *self.reports(stage)])
+                if self.books.current in self.books.unfinished and self.books.current in jobs:
+                    ending = cause.ending if cause else self.no_result()
+                    break
+        except BaseException as error:
+            ending = _cause_of(error).ending
+            raise
+        finally:
+            self.books.close(ending)
+            self.announce(Stage(number))
+        list(self.reports(Stage(number)))
+        return ending
+
+    def announce(self, stage: Stage) -> None:
+        self.node.mailbox.put(f"stage-{stage.number}", records.dumps(stage))
+
+    def reports(self, stage: Stage) -> Iterator[Cause | None]:
+        deadline = time.monotonic() + RESERVE_S
+        for rank in range(1, len(self.node.addresses)):
+            if report := self.receive(f"report-{stage.number}-{rank}", deadline):
+                yield records.loads(Report, report, f"Node {rank}'s message").cause
+            else:
+                yield Cause(int(Weight.EXITED), Ending("failed", f"Node {rank} stopped answering."))
+
+    def record(self, crew: Crew, jobs: Sequence[Job]) -> bytes:
+        printed = super().record(crew, jobs)
+        self.books.refresh()
+        return printed
+
+    def running(self, jobs: Sequence[Job]) -> Job:
+        return self.books.current if self.books.current in jobs else jobs[-1]
+
+    def is_overdue(self, jobs: Sequence[Job]) -> bool:
+        if jobs[-1] in self.books.unfinished:
+            self.last_seen_working = time.monotonic()
+        return time.monotonic() - self.last_seen_working > EXIT_S
+
+    def reason_to_stop(self) -> Ending | None:
+        launch, spent_usd = self.launch, self.books.spent_usd
+        cap_usd = launch.max_cost_usd
+        if cap_usd is not None and spent_usd + RESERVE_S * launch.usd_per_s > cap_usd:
+            return Ending(
+                "over_budget",
+                f"The job stopped at about ${spent_usd:.2f}, to stay within its cap of "
+                f"${cap_usd:.2f}. Raise --max-cost (max_cost_usd) and run it again to resume.",
+            )
+        if time.monotonic() - self.started > launch.timeout_s:
+            return Ending(
+                "stopped",
+                f"The job reached its timeout of {launch.timeout_s:,} s. "
+                "Run the same command to resume it.",
+            )
+        return super().reason_to_stop()
+
+    def no_result(self) -> Ending:
+        return Ending("failed", f"The trainer exited with status 0 but wrote no {layout.RESULT}.")
+
+
+def _stages(jobs: Sequence[Job]) -> list[list[Job]]:
+    """Consecutive recipes share a torchrun, and so compile once. A script has its own."""
+    groups = itertools.groupby(jobs, lambda job: job.run if isinstance(job, ScriptJob) else None)
+    return [list(group) for _, group in groups]
+
+
+def _cause_of(error: BaseException) -> Cause:
+    if not isinstance(error, Exception):
+        return Cause(int(Weight.ASKED), STOPPED)
+    return Cause(int(Weight.RAISED), Ending("failed", explain(error)))

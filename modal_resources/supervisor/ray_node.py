@@ -1,0 +1,111 @@
+"""One node of a Ray cluster that lasts for one stage.
+
+Node 0 starts the head, submits `ray_driver` as a job and prints its log. The others join as
+workers. The supervisor ends them all, so nothing here runs `ray stop`, which would also end the
+user's other clusters.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from ipaddress import ip_address
+from pathlib import Path
+
+from modal_resources.supervisor.launchers import free_ports
+
+START_S = 300.0
+_OBJECT_STORE_BYTES = 100 * 2**20  # only log lines pass through it
+
+
+def start_ray(rank: int, address: str, *options: str) -> subprocess.Popen[bytes]:
+    manager, agent, agent_grpc, runtime_env, metrics = free_ports(5)
+    return subprocess.Popen(
+        [
+            *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block"),
+            f"--node-ip-address={address}",
+            f"--resources={json.dumps({f'node-{rank}': 1})}",
+            *("--num-cpus=0", "--num-gpus=0"),  # torchrun shares these out
+            f"--object-store-memory={_OBJECT_STORE_BYTES}",
+            f"--temp-dir={Path.cwd()}",
+            # The defaults are fixed ports, which two nodes on one machine cannot both have.
+            f"--node-manager-port={manager}",
+            f"--dashboard-agent-listen-port={agent}",
+            f"--dashboard-agent-grpc-port={agent_grpc}",
+            f"--runtime-env-agent-port={runtime_env}",
+            f"--metrics-export-port={metrics}",
+            *("--min-worker-port=0", "--max-worker-port=0"),
+            *("--disable-usage-stats", "--log-style=record", *options),
+        ],
+        stdout=subprocess.DEVNULL,  # advice on commands to type
+    )
+
+
+def wait_for(address: str, port: int, ray: subprocess.Popen[bytes] | None = None) -> None:
+    deadline = time.monotonic() + START_S
+    while time.monotonic() < deadline and (ray is None or ray.poll() is None):
+        try:
+            return socket.create_connection((address, port), timeout=1).close()
+        except OSError:
+            time.sleep(0.1)
+    raise ConnectionError(f"Ray did not start on {address}:{port}.")
+
+
+async def run_job(dashboard: str, entrypoint: list[str]) -> bool:
+    from ray.job_submission import JobStatus, JobSubmissionClient
+
+    client = JobSubmissionClient(dashboard)
+    job = client.submit_job(entrypoint=shlex.join(entrypoint))
+    async for text in client.tail_job_logs(job):
+        print(text, end="")
+    while not (info := client.get_job_info(job)).status.is_terminal():
+        await asyncio.sleep(0.1)
+    print(f"Ray job {job} {info.status}: {(info.message or '').splitlines()[0]}")
+    return bool(info.status == JobStatus.SUCCEEDED)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rank", type=int, required=True)
+    parser.add_argument("--address", action="append", required=True, help="of each node, in order")
+    parser.add_argument("--port", type=int, required=True, help="of the head")
+    parser.add_argument("--dashboard-port", type=int)
+    parser.add_argument("command", nargs="+", help="to run on every node")
+    args = parser.parse_args()
+    head, own = args.address[0], args.address[args.rank]
+
+    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # they would redirect the job
+        os.environ.pop(name, None)
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES="1",
+        # Despite the name, 0 keeps Ray on loopback on any system.
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0" if ip_address(head).is_loopback else "1",
+        SPT_NOENV="1",  # a process that renames itself keeps its environment, and so its mark
+        no_proxy=",".join(filter(None, ["127.0.0.1", *args.address, os.environ.get("no_proxy")])),
+    )
+    if args.rank:
+        wait_for(head, args.port)
+        return start_ray(args.rank, own, f"--address={head}:{args.port}").wait()
+
+    spare_port, client_port = free_ports(2)
+    dashboard_port = args.dashboard_port or spare_port
+    ray = start_ray(
+        0,
+        own,
+        *("--head", f"--port={args.port}", f"--ray-client-server-port={client_port}"),
+        *("--dashboard-host=127.0.0.1", f"--dashboard-port={dashboard_port}"),
+    )
+    wait_for("127.0.0.1", dashboard_port, ray)
+    driver = [sys.executable, "-m", "modal_resources.supervisor.ray_driver", str(len(args.address))]
+    succeeded = asyncio.run(run_job(f"http://127.0.0.1:{dashboard_port}", driver + args.command))
+    return 0 if succeeded else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
