@@ -99,9 +99,13 @@ def format_line(event: Event) -> str | None:
     return f"step:{step}/{event.data['steps']}{loss} {timing}"
 
 
-def listing(sources: Mapping[str, str]) -> str:
-    """Source files by name, as they open a record's log."""
-    return "".join(f"# {name}\n{text.rstrip()}\n{RULE}\n" for name, text in sources.items())
+def listing(files: Mapping[str, bytes]) -> str:
+    """The text files among `files`, by name, as source code opens a record's log."""
+    return "".join(
+        f"# {name}\n{content.decode(errors='replace').rstrip()}\n{RULE}\n"
+        for name, content in files.items()
+        if b"\0" not in content
+    )
 
 
 def header(job: Job, *, device: str, ranks: int, torch_version: str, cuda: str | None) -> str:
@@ -145,7 +149,7 @@ def parse(content: bytes, source: object = "the log") -> list[Log]:
     for text in lines[start:]:
         log = logs[-1]
         if line := parse_line(text):
-            if log.lines and _starts_over(log.lines[-1], line):
+            if log.lines and starts_over(log.lines[-1], line):
                 logs.append(Log(log.setup))
             logs[-1].lines.append(line)
         elif match := _MEMORY.match(text):
@@ -165,7 +169,8 @@ def parse(content: bytes, source: object = "the log") -> list[Log]:
     return [log for log in logs if log.lines or log.setup != Setup()]
 
 
-def _starts_over(previous: Line, line: Line) -> bool:
+def starts_over(previous: Line, line: Line) -> bool:
+    """Whether `line` belongs to another run than the line before it."""
     if line.step == previous.step and None not in (line.val_loss, previous.val_loss):
         return not math.isclose(line.train_time_s, previous.train_time_s)  # else it is an echo
     return line.step < previous.step

@@ -83,7 +83,9 @@ def test_our_header_tells_everything_and_outranks_a_scripts_own():
         recipe=MUON,
     )
     header = logs.header(job, device="H100", ranks=2, torch_version="2.13.0", cuda=None)
-    assert only(logs.listing({"a.py": LISTING}) + header + ENVIRONMENT + RUN).setup == logs.Setup(
+    assert only(
+        logs.listing({"a.py": LISTING.encode()}) + header + ENVIRONMENT + RUN
+    ).setup == logs.Setup(
         hardware="2 x H100",
         planned_hardware="2 x H100",
         torch_version="2.13.0",
