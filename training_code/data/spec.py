@@ -11,6 +11,22 @@ OnProgress = Callable[[str, int, int | None], None]
 """Called with what is being done, how much of it is done, and the total if it is known."""
 
 
+@dataclass(frozen=True)
+class HubFile:
+    """A file of a data set on the hub, at one commit."""
+
+    repo: str
+    revision: str
+    path: str
+    size_bytes: int
+    digest: str
+    """Its SHA-256, or for a small file its git blob's SHA-1."""
+
+    @property
+    def address(self) -> str:
+        return f"hf://datasets/{self.repo}@{self.revision}/{self.path}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Source:
     """Data before it is prepared. Naming it downloads and tokenizes nothing."""
@@ -25,7 +41,12 @@ class Source:
     """Its prepared files' folder, relative to the data volume."""
     files: tuple[str, ...] = ()
     """Inputs on the user's disk. A remote target uploads them and swaps in its own paths."""
+    hashes: tuple[str, ...] = ()
+    """The SHA-256 of each of a corpus's `files`, as they were when `version` was taken."""
+    hub_files: tuple[HubFile, ...] = ()
     shard_tokens: int | None = None
+    notes: tuple[str, ...] = ()
+    """What the user should hear, such as the files of a folder that were left out."""
 
 
 @dataclass(frozen=True, kw_only=True)

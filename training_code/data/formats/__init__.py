@@ -1,0 +1,1 @@
+"""A reader for each way that people save a table. `tables` chooses between them."""

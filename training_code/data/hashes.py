@@ -1,0 +1,51 @@
+"""Facts about files that are slow to learn, remembered for as long as a file is untouched."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from training_code.errors import SpeedrunError
+from training_code.files import publish, sha256_of
+
+CACHE = ".cache"
+"""The folder of the data volume whose files only save time."""
+
+# A file written within one tick of the file system's clock could change again unnoticed.
+_SETTLED_NS = 50_000_000
+
+T = TypeVar("T", int, str)
+
+
+def content_hashes(paths: Sequence[Path], root: Path) -> list[str]:
+    """Each file's SHA-256. `root` is the data volume, which keeps the cache."""
+    return remembered(sha256_of, paths, root)
+
+
+def remembered(learn: Callable[[Path], T], paths: Sequence[Path], root: Path) -> list[T]:
+    cache = root / CACHE / f"{learn.__name__}.json"
+    try:
+        known = dict(json.loads(cache.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        known = {}
+    try:
+        settled_ns = time.time_ns() - _SETTLED_NS
+        stats = [path.stat() for path in paths]
+        keys = [
+            f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino} {path.absolute()}"
+            for path, stat in zip(paths, stats, strict=True)
+        ]
+        new = [i for i, key in enumerate(keys) if key not in known]
+        with ThreadPoolExecutor(4) as pool:
+            facts = pool.map(learn, [paths[i] for i in new])
+            learned = {keys[i]: fact for i, fact in zip(new, facts, strict=True)}
+    except OSError as error:
+        raise SpeedrunError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    if lasting := {keys[i]: learned[keys[i]] for i in new if stats[i].st_ctime_ns < settled_ns}:
+        newest = {key.split(" ", 4)[-1]: (key, fact) for key, fact in (known | lasting).items()}
+        with contextlib.suppress(OSError):  # a read-only home only costs time
+            publish(cache, json.dumps(dict(newest.values())))
+    return [learned[key] if key in learned else known[key] for key in keys]

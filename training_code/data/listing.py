@@ -1,0 +1,99 @@
+"""Which files a path, a folder or a glob means, and in what order."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Generic, TypeVar
+
+from training_code.errors import SpeedrunError
+
+_PACKED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "delimited"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".bin": "shard",
+}
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+
+P = TypeVar("P", bound=PurePath)
+
+
+@dataclass(frozen=True)
+class Listing(Generic[P]):
+    files: list[P]
+    left_out: list[P]
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        if not self.left_out:
+            return ()
+        names = ", ".join(repr(path.name) for path in self.left_out[:5])
+        more = f" and {len(self.left_out) - 5:,} more" if len(self.left_out) > 5 else ""
+        return (f"Left out, as not part of the data: {names}{more}.",)
+
+
+def format_of(path: PurePath) -> str | None:
+    """What the extension says that a file holds, once it is unpacked."""
+    name = PurePath(path.name.lower())
+    return _FORMATS.get((PurePath(name.stem) if name.suffix in _PACKED else name).suffix)
+
+
+def is_glob(pattern: str) -> bool:
+    return any(character in pattern for character in "*?[")
+
+
+def find(data: str) -> Listing[Path]:
+    """The files that `data` names on this machine, by absolute path: none if it names nothing."""
+    path = Path(os.path.abspath(os.path.expanduser(data)))  # noqa: PTH100, PTH111
+    try:
+        if path.is_dir():
+            return in_folder(_walk(path), path, data)
+        if path.exists():
+            if not path.is_file():
+                raise SpeedrunError(f"{data} is not a regular file. Save the data to one.")
+            return Listing([path], [])
+        # Brackets in the name of a folder that exists are not a pattern.
+        base = next(parent for parent in path.parents if parent.is_dir())
+        matches = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
+        found = [(base / match) for match in matches]
+        return Listing(sorted({match for match in found if not match.is_dir()}), [])
+    except OSError as error:
+        raise SpeedrunError(f"{error.filename} cannot be read: {error.strerror}.") from None
+
+
+def in_folder(paths: Iterable[P], folder: P, name: str) -> Listing[P]:
+    """The data among a folder's files. Shards directly in it stand for the whole folder."""
+    visible = sorted(p for p in paths if not any(map(_hidden, p.relative_to(folder).parts)))
+    shards = [path for path in visible if format_of(path) == "shard"]
+    if on_top := [path for path in shards if path.parent == folder]:
+        return Listing(on_top, [])
+    files = [p for p in visible if format_of(p) and not _ABOUT_THE_DATA.fullmatch(p.name)]
+    if not files:
+        raise SpeedrunError(
+            f"{name} holds no text, JSON, CSV, TSV, parquet or .bin files. "
+            f"To read other files as text, name them with a glob such as '{name}/**/*.py'."
+        )
+    return Listing(files, sorted(set(visible) - set(files)))
+
+
+def _hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__")
+
+
+def _walk(folder: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    paths, seen = [], set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        real = Path(parent).resolve()
+        folders[:] = [] if real in seen else sorted(name for name in folders if not _hidden(name))
+        if real not in seen:
+            paths += [Path(parent, name) for name in names]
+        seen.add(real)
+    return paths
