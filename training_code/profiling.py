@@ -4,7 +4,7 @@ import gzip
 import json
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +12,22 @@ import torch
 import torch.distributed as dist
 from torch.profiler import profile, record_function
 
-from training_code import layout, machine
+from training_code import layout, machine, trace_format
 from training_code.checkpoints import read_weights
 from training_code.files import Digest, publishing
 from training_code.jobs import TraceJob
 from training_code.results import TraceResult
 from training_code.runtime import Runtime
+from training_code.trace_format import trace_files, trace_name
 from training_code.tracking import Tracker
 from training_code.trainers import build_trainer
 
 RECORDED_UPDATES = 4
 """Even, because the record's Adam steps on every other update."""
 MAX_EVENTS = 200_000
-TRACE_FILES = "rank-*.pt.trace.json.gz"
 
 # What the summary's figures rest on, so the last to go when a trace has too many events.
-_ESSENTIAL = {"user_annotation", "kernel", "gpu_memcpy", "gpu_memset"}
+_ESSENTIAL = {trace_format.ANNOTATION, trace_format.KERNEL, *trace_format.TRANSFERS}
 
 
 @contextmanager
@@ -74,10 +74,6 @@ def trace(job: TraceJob, home: Path, runtime: Runtime) -> TraceResult | None:
     )
 
 
-def trace_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob(TRACE_FILES))
-
-
 class _Recorder:
     """Stands in for `torch.profiler.schedule`, which has to know that the run is long enough."""
 
@@ -113,18 +109,21 @@ class _Recorder:
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "trace.json")
             self._profiler.export_chrome_trace(str(path))
-            text = path.read_text(encoding="utf-8", errors="replace")
-        # The profiler writes NaN and control characters as they come, which JSON does not allow.
-        document = json.loads(text, strict=False, parse_constant=str)
+            content = path.read_bytes()
+        with suppress(ValueError):  # kept as it is, to fail the trace's asset and not the training
+            content = self._tidied(trace_format.parse(content), runtime)
+        return gzip.compress(content, compresslevel=6)
+
+    def _tidied(self, document: dict[str, Any], runtime: Runtime) -> bytes:
         events = _before(_update_name(self.recorded + 1), document["traceEvents"])
         document["traceEvents"] = _most_telling(events, MAX_EVENTS)
-        document["droppedEvents"] = max(0, len(events) - MAX_EVENTS)
+        document[trace_format.DROPPED_KEY] = max(0, len(events) - MAX_EVENTS)
         document.setdefault("distributedInfo", {"rank": runtime.rank, "world_size": runtime.ranks})
-        return gzip.compress(json.dumps(document, allow_nan=False).encode(), compresslevel=6)
+        return json.dumps(document, allow_nan=False).encode()
 
 
 def _update_name(number: int) -> str:
-    return f"ProfilerStep#{number}"  # the name that every trace tool looks for
+    return f"{trace_format.STEP_PREFIX}{number}"
 
 
 def _before(unfinished: str, events: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -153,5 +152,5 @@ def _save(own: bytes, folder: Path, runtime: Runtime) -> None:
     for earlier in trace_files(folder):  # an earlier attempt may have had more ranks
         earlier.unlink()
     for rank, content in enumerate(traces):
-        with publishing(folder / TRACE_FILES.replace("*", str(rank))) as scratch:
+        with publishing(folder / trace_name(rank)) as scratch:
             scratch.write_bytes(content)

@@ -41,7 +41,7 @@ def upload(messages: Iterator[Message], home: Path, scratch: Path) -> None:
     # Online, the client's files are of no later use, and stay off the run's volume.
     folder = Path(os.environ.get("WANDB_DIR") or (run_dir if is_offline() else scratch))
     run = _open(job, home, run_dir, folder)
-    if run.url:
+    if not is_offline() and run.url:
         publish(scratch / URL_FILE, run.url)
     run.define_metric("*", step_metric="step")
 

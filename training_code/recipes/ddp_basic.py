@@ -16,6 +16,5 @@ DDP_BASIC = Experiment(
         rows_per_step=16,
         seq_len=512,
         val_every=100,
-        compile=False,  # the trace should show each operator and each all-reduce
     ),
 )

@@ -26,7 +26,10 @@ class PairsRecipe(Recipe):
     default_cpu_ranks: ClassVar[int] = 2
     language_model: ClassVar[bool] = False
     always_profiled: ClassVar[bool] = True
+    extras: ClassVar[tuple[str, ...]] = ("transformers",)
+    cold_compile_s: ClassVar[float] = 0.0
 
+    compile: bool = False
     model: str
     """A model's name on the hub, a folder that holds one, or `stand-in`."""
     steps: int
@@ -46,7 +49,7 @@ class PairsRecipe(Recipe):
     def sgd_rate(self) -> float:
         if self.learning_rate is not None:
             return self.learning_rate
-        return 1e-3 if self.pretrained else 0.05
+        return 1e-3 if self.pretrained else 0.3
 
     @property
     def total_steps(self) -> int:
@@ -65,8 +68,8 @@ class PairsRecipe(Recipe):
     def at_scale(self, scale: Scale) -> Self:
         if scale == "full":
             return self
-        steps = {"smoke": 8, "tiny": 600}[scale]
-        return dataclasses.replace(self, model=STAND_IN, steps=steps, compile=False)
+        steps = {"smoke": 21, "tiny": 200}[scale]
+        return dataclasses.replace(self, model=STAND_IN, steps=steps)
 
     def fitted(self, ranks: int, memory_gib: float | None) -> Self:
         rows = self.rows_per_step
@@ -93,6 +96,8 @@ class PairsRecipe(Recipe):
             raise SpeedrunError(f"seq_len is {self.seq_len}, too short for a pair. Set 8 or more.")
         if not self.model.strip():
             raise SpeedrunError(f"model is empty. Name a model on the hub, or {STAND_IN!r}.")
+        if self.compile:
+            raise SpeedrunError("compile would hide the operators that this trace shows. Unset it.")
         if self.stop_at_target:
             raise SpeedrunError("stop_at_target is for language models. Set steps instead.")
 
