@@ -47,8 +47,8 @@ _SIZES = {
 @dataclass(frozen=True, kw_only=True)
 class LadderRecipe(Recipe):
     kind: ClassVar[str] = "ladder"
-    app: ClassVar[str] = "nanogpt-speedrun"
-    wandb_project: ClassVar[str] = "nanogpt-speedrun"
+    app: ClassVar[str] = "tyler-nanogpt-speedrun"
+    wandb_project: ClassVar[str] = "tyler-nanogpt-run"
     splitting_fields: ClassVar[tuple[str, ...]] = ("micro_batch",)
 
     layers: int

@@ -1,0 +1,66 @@
+"""The ladder's rows of tokens, in the order of the published runs.
+
+A run is a sequence of reads. Each takes the next tokens of a shard; a tail too short for a read is
+dropped, and the first shard follows the last. An update's rows follow from its number alone, so
+they do not depend on the ranks or the micro-batch, and a resumed run has no position to restore.
+"""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from training_code.data.shards import Tokens, open_shard
+from training_code.errors import SpeedrunError
+from training_code.recipes.ladder import LadderRecipe
+
+
+class TrainLoader:
+    def __init__(self, paths: Sequence[Path], recipe: LadderRecipe, rank: int, ranks: int) -> None:
+        self._recipe, self._read_rows = recipe, recipe.read_rows
+        self._shards = [open_shard(path) for path in paths[: recipe.train_shards]]
+        read_tokens = self._read_rows * recipe.seq_len
+        reads = (max(len(shard) - 1, 0) // read_tokens for shard in self._shards)
+        self._first_reads = [0, *itertools.accumulate(reads)]
+        if self._first_reads[-1] == 0:
+            raise SpeedrunError(
+                f"No training shard holds the {read_tokens + 1:,} tokens of one read. Use more "
+                "data or larger shards, or lower rows_per_step or seq_len."
+            )
+        share = recipe.rows_per_step // ranks
+        self._own_rows = range(rank * share, (rank + 1) * share)
+        self._reader = ThreadPoolExecutor(1, "loader")
+        self._ahead: dict[int, Future[Tokens]] = {}
+
+    def rows(self, step: int) -> Tokens:
+        """This rank's [rows, seq_len + 1] tokens. The next update's are read in the meantime."""
+        rows = self._ahead[step].result() if step in self._ahead else self._read(step)
+        self._ahead = {step + 1: self._reader.submit(self._read, step + 1)}
+        return rows
+
+    def _read(self, step: int) -> Tokens:
+        first = step * self._recipe.rows_per_step
+        return np.stack([self._row(first + row) for row in self._own_rows])
+
+    def _row(self, number: int) -> Tokens:
+        read, row = divmod(number, self._read_rows)
+        if self._recipe.repeat_first_read:
+            read = max(read - 1, 0)
+        read %= self._first_reads[-1]
+        shard = bisect.bisect_right(self._first_reads, read) - 1
+        start = ((read - self._first_reads[shard]) * self._read_rows + row) * self._recipe.seq_len
+        return self._shards[shard][start : start + self._recipe.seq_len + 1]
+
+
+def validation_rows(path: Path, recipe: LadderRecipe) -> Tokens:
+    """The top of the validation shard, as a [rows, seq_len + 1] view."""
+    tokens = open_shard(path)[: recipe.val_tokens + 1]
+    if len(tokens) <= recipe.val_tokens:
+        raise SpeedrunError(
+            f"{path} holds {len(tokens):,} tokens, too few for val_tokens={recipe.val_tokens}. "
+            "Use more data, or lower val_tokens."
+        )
+    return np.lib.stride_tricks.sliding_window_view(tokens, recipe.seq_len + 1)[:: recipe.seq_len]

@@ -1,0 +1,38 @@
+"""Newton–Schulz iterations, which push a batch of matrices' singular values towards 1.
+
+Each round with coefficients (a, b, c) takes X to (a + bS + cS²)X, where S = XXᵀ is formed on the
+matrices' shorter side. The caller first scales them to a spectral norm of at most 1.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Coefficients = Sequence[tuple[float, float, float]]
+
+
+def newton_schulz(x: Tensor, coefficients: Coefficients) -> Tensor:
+    """Two long products and one square one a round. Safe in bfloat16."""
+    tall = x.size(1) > x.size(2)
+    for a, b, c in coefficients:
+        gram = x.mT @ x if tall else x @ x.mT
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, *((x, factor) if tall else (factor, x)), beta=a)
+    return x
+
+
+def gram_newton_schulz(x: Tensor, coefficients: Coefficients) -> Tensor:
+    """The same for tall matrices, with two long products in all. It needs float32.
+
+    Every factor is a polynomial in the first S, so the rounds can run on S alone and meet X once
+    at the end. Rounding errors in S grow by a² a round, which bfloat16 cannot afford.
+    """
+    gram, product = x.mT @ x, None
+    for done, (a, b, c) in enumerate(coefficients, start=1):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        product = factor if product is None else product @ factor
+        if done < len(coefficients):
+            gram = factor @ gram @ factor
+    return x if product is None else x @ product
