@@ -9,6 +9,9 @@ from contextlib import suppress
 
 import psutil
 
+KILL_S = 4.0
+"""The longest to wait for killed processes to go."""
+
 
 def marking(mark: str) -> dict[str, str]:
     """What to add to a process's environment to mark it and all that it starts."""
@@ -38,9 +41,9 @@ def ranks(mark: str) -> set[psutil.Process]:
     return found
 
 
-def kill(mark: str, patience_s: float = 4.0) -> None:
+def kill(mark: str) -> None:
     """Kill whatever bears `mark`, looking again for what was forked meanwhile."""
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + KILL_S
     while (survivors := marked(mark)) and time.monotonic() < deadline:
         for process in survivors:
             with suppress(psutil.Error):

@@ -42,11 +42,8 @@ class LocalBackend:
         return prepare(source, need, self.home / layout.DATA, on_progress)
 
     def submit(self, launch: Launch) -> bool:
-        if launch.hardware.launcher == "ray" and not importlib.util.find_spec("ray"):
-            raise SpeedrunError(
-                "The launcher 'ray' needs Ray. Run `pip install 'ray[default]'`, "
-                "or use --launcher torchrun."
-            )
+        if launch.hardware.launcher == "ray":
+            _check_ray(launch.hardware.nodes)
         footprint = Footprint(self.home, uuid.uuid4().hex)
         try:
             with ExitStack() as stack:
@@ -126,13 +123,12 @@ class LocalBackend:
 
     def cancel(self, run: RunId) -> None:
         lock = RunLock(self.home, run)
-        if not lock.is_held():
-            return
-        holder = lock.path.read_bytes()
         deadline = time.monotonic() + RESERVE_S
-        with suppress(OSError):  # on a full disk the job cannot checkpoint either
-            lock.stop_request.touch()
-        while lock.is_held() and lock.path.read_bytes() == holder:
+        while lock.is_held():
+            with suppress(OSError):  # on a full disk the job cannot checkpoint either
+                lock.stop_request.touch()
+            if time.monotonic() > deadline + processes.KILL_S:
+                raise SpeedrunError(f"Cannot end the process that holds {lock.path}. Is it yours?")
             if time.monotonic() > deadline:
                 lock.evict()
             time.sleep(POLL_S)
@@ -142,3 +138,15 @@ class LocalBackend:
 
     def caches(self) -> list[PurePosixPath]:
         return [PurePosixPath("cache")]
+
+
+def _check_ray(nodes: int) -> None:
+    if not importlib.util.find_spec("ray"):
+        raise SpeedrunError(
+            "The launcher 'ray' needs Ray. Run `pip install 'ray[default]'`, "
+            "or use --launcher torchrun."
+        )
+    if nodes > 1 and sys.platform != "linux":
+        raise SpeedrunError(
+            "Ray supports several nodes only on Linux. Use --nodes 1, or --launcher torchrun."
+        )

@@ -2,12 +2,15 @@
 
 import os
 import re
+import secrets
 import socket
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Self
 
 import psutil
 
@@ -18,20 +21,33 @@ from modal_resources.machine import usable_cores
 from modal_resources.supervisor.node import Node
 
 RAY_DASHBOARD_PORT = 8265
-"""On node 0's loopback, when the launch asks for the dashboard."""
+"""On node 0, when the launch asks for the dashboard."""
 
 CODE_ROOT = Path(training_code.__file__).parents[1]
 
 
-def command(launch: Launch, node: Node, specs: Sequence[Path], ports: Sequence[int]) -> list[str]:
-    """Runs the jobs in `specs`. Both `ports` are free on node 0."""
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the nodes meet. Node 0 chooses it."""
+
+    torchrun_port: int
+    ray_port: int
+    ray_token: str
+
+    @classmethod
+    def choose(cls) -> Self:
+        torchrun_port, ray_port = free_ports(2)
+        return cls(torchrun_port, ray_port, secrets.token_hex())
+
+
+def command(launch: Launch, node: Node, meeting: Rendezvous, specs: Sequence[Path]) -> list[str]:
     hardware = launch.hardware
     torchrun = [
         *(sys.executable, "-m", "torch.distributed.run"),
         f"--nnodes={hardware.nodes}",
         f"--nproc-per-node={hardware.procs}",
         f"--master-addr={node.addresses[0]}",
-        f"--master-port={ports[0]}",
+        f"--master-port={meeting.torchrun_port}",
         "--log-dir=torchrun",
         *("-m", "training_code", *map(str, specs)),
     ]
@@ -40,14 +56,14 @@ def command(launch: Launch, node: Node, specs: Sequence[Path], ports: Sequence[i
     return [
         *(sys.executable, "-m", "modal_resources.supervisor.ray_node"),
         f"--rank={node.rank}",
-        f"--port={ports[1]}",
-        *([f"--dashboard-port={RAY_DASHBOARD_PORT}"] if launch.ray_dashboard else []),
+        f"--port={meeting.ray_port}",
+        *([f"--dashboard-host={node.dashboard_host}"] if launch.ray_dashboard else []),
         *(f"--address={address}" for address in node.addresses),
         *("--", *torchrun),
     ]
 
 
-def environment(hardware: Hardware, node: Node, cache: Path) -> dict[str, str]:
+def environment(hardware: Hardware, node: Node, meeting: Rendezvous, cache: Path) -> dict[str, str]:
     """This process's environment, with defaults for what the user has not set."""
     ranks_here = hardware.ranks if node.on_loopback else hardware.procs
     cache /= re.sub(r"[^\w.]+", "-", f"{hardware.device} torch {_torch_version()}")
@@ -66,6 +82,8 @@ def environment(hardware: Hardware, node: Node, cache: Path) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
     }
+    if hardware.launcher == "ray":
+        required |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": meeting.ray_token}
     if hardware.on_gpu and hardware.nodes > 1 and node.on_loopback:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = visible.split(",") if visible else [str(gpu) for gpu in range(hardware.ranks)]

@@ -24,6 +24,8 @@ class Node:
     addresses: tuple[str, ...] = ("127.0.0.1",)
     """Every node's IP address, by rank. Ray needs IPv4."""
     mailbox: Mailbox = field(default_factory=MemoryMailbox)
+    dashboard_host: str = "127.0.0.1"
+    """Where Ray's dashboard listens if the launch asks for it. A tunnel cannot reach loopback."""
 
     @property
     def on_loopback(self) -> bool:

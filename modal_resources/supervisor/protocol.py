@@ -16,6 +16,7 @@ from modal_resources.supervisor import launchers
 from modal_resources.supervisor.books import Books, append_output, write_spec
 from modal_resources.supervisor.causes import ERROR_PREFIX, Cause, Weight, diagnose, weightiest
 from modal_resources.supervisor.crew import GRACE_S, Crew, assemble
+from modal_resources.supervisor.launchers import Rendezvous
 from modal_resources.supervisor.node import Node
 from training_code import layout, records
 from training_code.errors import SpeedrunError, explain
@@ -39,7 +40,7 @@ class Stage:
     number: int
     jobs: tuple[int, ...] = ()
     """Positions in the launch."""
-    ports: tuple[int, ...] = ()
+    meeting: Rendezvous = field(default_factory=Rendezvous.choose)
 
 
 @dataclass(frozen=True)
@@ -103,8 +104,10 @@ class _Member:
         jobs = [self.launch.jobs[position] for position in stage.jobs]
         # Every node writes the specs, since it may not see the files of node 0.
         specs = [write_spec(self.home, job) for job in jobs]
-        command = launchers.command(self.launch, self.node, specs, stage.ports)
-        environment = launchers.environment(self.launch.hardware, self.node, self.cache)
+        command = launchers.command(self.launch, self.node, stage.meeting, specs)
+        environment = launchers.environment(
+            self.launch.hardware, self.node, stage.meeting, self.cache
+        )
         asked, halt = None, None
         with assemble(command, environment) as crew:
             try:
@@ -163,7 +166,7 @@ class _Head(_Member):
                 if ending := self.reason_to_stop():
                     break
                 positions = tuple(self.launch.jobs.index(job) for job in jobs)
-                stage, number = Stage(number, positions, launchers.free_ports(2)), number + 1
+                stage, number = Stage(number, positions), number + 1
                 self.announce(stage)
                 cause = weightiest([self.run(stage), *self.reports(stage)])
                 if self.books.current in self.books.unfinished and self.books.current in jobs:

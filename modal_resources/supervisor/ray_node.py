@@ -14,10 +14,9 @@ import socket
 import subprocess
 import sys
 import time
-from ipaddress import ip_address
 from pathlib import Path
 
-from modal_resources.supervisor.launchers import free_ports
+from modal_resources.supervisor.launchers import RAY_DASHBOARD_PORT, free_ports
 
 START_S = 300.0
 _OBJECT_STORE_BYTES = 100 * 2**20  # only log lines pass through it
@@ -65,7 +64,7 @@ async def run_job(dashboard: str, entrypoint: list[str]) -> bool:
         print(text, end="")
     while not (info := client.get_job_info(job)).status.is_terminal():
         await asyncio.sleep(0.1)
-    print(f"Ray job {job} {info.status}: {(info.message or '').splitlines()[0]}")
+    print(f"Ray job {job} {info.status}: {info.message}".partition("\n")[0])
     return bool(info.status == JobStatus.SUCCEEDED)
 
 
@@ -74,35 +73,40 @@ def main() -> int:
     parser.add_argument("--rank", type=int, required=True)
     parser.add_argument("--address", action="append", required=True, help="of each node, in order")
     parser.add_argument("--port", type=int, required=True, help="of the head")
-    parser.add_argument("--dashboard-port", type=int)
+    parser.add_argument("--dashboard-host", help="to offer the dashboard to the user")
     parser.add_argument("command", nargs="+", help="to run on every node")
     args = parser.parse_args()
-    head, own = args.address[0], args.address[args.rank]
+    # Once Ray allows several nodes it swaps 127.0.0.1 for the machine's outward address.
+    clustered = len(args.address) > 1
+    addresses = ["127.0.0.2" if clustered and a == "127.0.0.1" else a for a in args.address]
+    head, own = addresses[0], addresses[args.rank]
 
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # they would redirect the job
         os.environ.pop(name, None)
     os.environ.update(
         RAY_USAGE_STATS_ENABLED="0",
         RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES="1",
-        # Despite the name, 0 keeps Ray on loopback on any system.
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0" if ip_address(head).is_loopback else "1",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=str(int(clustered)),  # despite its name, on Linux too
         SPT_NOENV="1",  # a process that renames itself keeps its environment, and so its mark
-        no_proxy=",".join(filter(None, ["127.0.0.1", *args.address, os.environ.get("no_proxy")])),
+        no_proxy=",".join(filter(None, ["127.0.0.1", *addresses, os.environ.get("no_proxy")])),
     )
     if args.rank:
         wait_for(head, args.port)
         return start_ray(args.rank, own, f"--address={head}:{args.port}").wait()
 
     spare_port, client_port = free_ports(2)
-    dashboard_port = args.dashboard_port or spare_port
+    dashboard_port = RAY_DASHBOARD_PORT if args.dashboard_host else spare_port
     ray = start_ray(
         0,
         own,
         *("--head", f"--port={args.port}", f"--ray-client-server-port={client_port}"),
-        *("--dashboard-host=127.0.0.1", f"--dashboard-port={dashboard_port}"),
+        f"--dashboard-host={args.dashboard_host or '127.0.0.1'}",
+        f"--dashboard-port={dashboard_port}",
     )
     wait_for("127.0.0.1", dashboard_port, ray)
-    driver = [sys.executable, "-m", "modal_resources.supervisor.ray_driver", str(len(args.address))]
+    if args.dashboard_host:
+        print(f"Ray's dashboard asks for this token: {os.environ['RAY_AUTH_TOKEN']}")
+    driver = [sys.executable, "-m", "modal_resources.supervisor.ray_driver", str(len(addresses))]
     succeeded = asyncio.run(run_job(f"http://127.0.0.1:{dashboard_port}", driver + args.command))
     return 0 if succeeded else 1
 

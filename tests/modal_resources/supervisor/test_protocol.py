@@ -1,0 +1,242 @@
+import json
+import os
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from modal_resources.supervisor import Node, crew, protocol, supervise
+from modal_resources.supervisor.node import MemoryMailbox
+from tests.support.launches import install_stand_in, is_alive, job, launch
+from training_code import layout, records
+from training_code.errors import SpeedrunError
+from training_code.jobs import Job
+from training_code.ledger import Attempt, Ledger, read_ledger
+from training_code.results import Ending
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", install_stand_in(tmp_path / "path"))
+    return tmp_path / "my home"
+
+
+def seen(folder, rank=0):
+    return json.loads((folder / f"seen-{rank}").read_text())
+
+
+def ending_in(folder):
+    return records.read(Ending, folder / layout.ENDING)
+
+
+def assert_gone(*pid_files):
+    for path in pid_files:
+        pid = int(path.read_text())
+        assert not (psutil.pid_exists(pid) and is_alive(psutil.Process(pid)))
+
+
+def run_cluster(homes, plan, **options):
+    """Each node has a home of its own, as on Modal. Returns node 0's verdict."""
+    mailbox = MemoryMailbox()
+    nodes = [Node(rank=rank, addresses=("127.0.0.1",) * 2, mailbox=mailbox) for rank in (0, 1)]
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(supervise, plan, homes[1], nodes[1])
+        ending = supervise(plan, homes[0], nodes[0], **options)
+        assert other.result(timeout=5) is None
+    return ending
+
+
+def test_a_run_gets_its_spec_source_log_and_ledger(home):
+    one = job("one")
+    folder = home / one.run.path
+    records.write(folder / layout.ENDING, Ending("failed", "Of an earlier attempt."))
+
+    assert supervise(launch(one, usd_per_s=2.0), home) is None
+
+    assert records.read(Job, folder / layout.JOB) == one
+    assert "training_code/loop.py" in zipfile.ZipFile(folder / layout.SOURCE).namelist()
+    assert (folder / layout.OUTPUT).read_text() == "rank 0 works on one\n"
+    assert read_ledger(folder).spent_usd > 0
+    assert not (folder / layout.ENDING).exists()
+
+
+def test_recipes_share_a_torchrun_scripts_do_not_and_finished_jobs_are_left_out(home):
+    jobs = [job("a"), job("done"), job("b"), job("c", script=True), job("d", script=True), job("e")]
+    a, done, *others = [home / each.run.path for each in jobs]
+    done.mkdir(parents=True)
+    (done / layout.RESULT).touch()
+    moved_on_from = []
+
+    assert supervise(launch(*jobs), home, on_result=moved_on_from.append) is None
+
+    torchruns = [seen(folder)["torchrun"] for folder in (a, *others)]
+    assert torchruns[0] == torchruns[1] and len(set(torchruns)) == 4
+    assert [path.name for path in done.iterdir()] == [layout.RESULT]
+    assert moved_on_from == [each.run for each in jobs[:-1]]
+
+
+def test_time_is_charged_to_the_job_that_is_running(home):
+    first, second, third = job("first"), job("second", "train"), job("third")
+    training = home / second.run.path / "pid-0"
+
+    supervise(launch(first, second, third, usd_per_s=1.0), home, stop_requested=training.exists)
+
+    [before], [during], after = (
+        read_ledger(home / j.run.path).attempts for j in (first, second, third)
+    )
+    assert before.started_at < before.seen_at <= during.started_at < during.seen_at
+    assert after == ()
+
+
+@pytest.mark.parametrize(
+    ("actions", "message"),
+    [
+        ({"0": "wait", "1": "fail"}, "The loss is NaN."),
+        ({"0": "wait", "1": "die"}, "Rank 1 was killed by SIGKILL."),
+        ({"0": "await_rank_1 lose_connection", "1": "fail_once_stopped"}, "The disk is full."),
+        ("describe", "The trainer exited with status 0 but wrote no result.json."),
+    ],
+)
+def test_a_failure_shows_its_cause_and_ends_the_jobs_after_it(home, actions, message):
+    failing, later = job("failing", actions), job("later", script=True)
+
+    ending = supervise(launch(failing, later, procs=2), home)
+
+    assert ending.status == "failed" and ending.message.startswith(message)
+    assert ending_in(home / failing.run.path) == ending
+    assert f"never started, because {failing.run}" in ending_in(home / later.run.path).message
+    assert not (home / later.run.path / layout.RESULT).exists()
+
+
+def test_a_stop_has_every_rank_checkpoint_and_leaves_no_helper(home):
+    one = job("one", "start_helper train")
+    folder = home / one.run.path
+
+    def both_train():
+        return len(list(folder.glob("pid-*"))) == 2
+
+    assert supervise(launch(one, procs=2), home, stop_requested=both_train).status == "stopped"
+    assert len(list(folder.glob("checkpoint-*"))) == 2
+    assert_gone(*folder.glob("pid-*"), *folder.glob("helper-*"))
+
+
+@pytest.mark.parametrize(
+    ("action", "status"), [("wait", "stopped"), ("fail_once_stopped", "failed")]
+)
+def test_a_stop_hides_a_ranks_death_by_it_but_not_a_failure_to_save(home, action, status):
+    one = job("one", action)
+    started = home / one.run.path / "pid-0"
+    assert supervise(launch(one), home, stop_requested=started.exists).status == status
+
+
+def test_a_rank_that_ignores_a_stop_is_killed(home, monkeypatch):
+    monkeypatch.setattr(crew, "GRACE_S", 0.3)
+    one = job("one", "hang")
+    started = home / one.run.path / "pid-0"
+
+    assert supervise(launch(one), home, stop_requested=started.exists).status == "stopped"
+    assert_gone(started)
+
+
+def test_ranks_that_hang_after_their_result_are_ended(home, monkeypatch):
+    monkeypatch.setattr(protocol, "EXIT_S", 0.2)
+    assert supervise(launch(job("one", "finish wait")), home) is None
+
+
+def test_a_preemption_checkpoints_and_goes_on(home):
+    one = job("one", "train")
+    folder = home / one.run.path
+
+    def preempt():
+        if (folder / "pid-0").exists():
+            raise KeyboardInterrupt
+        return False
+
+    with pytest.raises(KeyboardInterrupt):
+        supervise(launch(one), home, stop_requested=preempt)
+    assert (folder / "checkpoint-0").exists()
+    assert ending_in(folder).status == "stopped"
+    assert_gone(folder / "pid-0")
+
+
+def test_the_cap_counts_every_attempt_and_a_higher_one_resumes(home):
+    done, one = job("done"), job("one", "train finish")
+    folder = home / one.run.path
+    for each in (done, one):
+        records.write(home / each.run.path / layout.LEDGER, Ledger((Attempt(0, 100, 0.5),)))
+    (home / done.run.path / layout.RESULT).touch()
+    capped = launch(done, one, usd_per_s=1.0, max_cost_usd=100 + protocol.RESERVE_S + 1)
+
+    ending = supervise(capped, home)
+
+    assert ending.status == "over_budget" and "--max-cost" in ending.message
+    assert 51 <= read_ledger(folder).spent_usd <= capped.max_cost_usd - 50
+    assert supervise(capped, home).status == "over_budget"
+    (folder / "go").touch()
+    assert supervise(replace(capped, max_cost_usd=1000), home) is None
+    assert len(read_ledger(folder).attempts) == 4
+
+
+def test_nothing_starts_if_the_cap_would_not_cover_stopping(home):
+    one = job("one")
+    assert supervise(launch(one, usd_per_s=1.0, max_cost_usd=1.0), home).status == "over_budget"
+    assert not (home / one.run.path / layout.OUTPUT).exists()
+
+
+def test_a_job_stops_at_its_timeout(home):
+    ending = supervise(launch(job("one", "train"), timeout_s=1), home)
+    assert ending.status == "stopped" and "timeout of 1 s" in ending.message
+
+
+def test_a_damaged_ledger_is_named_and_not_taken_for_zero(home):
+    one = job("one")
+    (home / one.run.path).mkdir(parents=True)
+    (home / one.run.path / layout.LEDGER).write_text("{")
+
+    with pytest.raises(SpeedrunError):
+        supervise(launch(one), home)
+    assert f"{layout.LEDGER} is damaged" in ending_in(home / one.run.path).message
+
+
+def test_nodes_that_share_no_files_go_through_every_stage(home, tmp_path):
+    jobs = [job(name, {"0": "describe finish", "1": "describe"}, script=True) for name in "ab"]
+
+    assert run_cluster([home, tmp_path], launch(*jobs, nodes=2)) is None
+
+    for each in jobs:
+        assert seen(home / each.run.path)["env"]["RANK"] == "0"
+        assert not (tmp_path / each.run.path / layout.LEDGER).exists()
+
+
+@pytest.mark.parametrize(
+    ("actions", "message"),
+    [
+        ({"0": "train", "1": "fail"}, "On node 1: The loss is NaN."),
+        ({"0": "train", "1": "die"}, "On node 1: Rank 1 was killed by SIGKILL."),
+        ({"0": "await_rank_1 lose_connection", "1": "fail_once_stopped"}, "On node 1: The disk"),
+        ({"0": "await_rank_1 fail", "1": "train"}, "On node 0: The loss is NaN."),
+    ],
+)
+def test_a_failure_on_any_node_fails_the_job_with_that_nodes_error(home, actions, message):
+    ending = run_cluster([home, home], launch(job("one", actions), nodes=2))
+    assert ending.status == "failed" and ending.message.startswith(message)
+
+
+def test_a_stop_on_node_0_reaches_the_others(home):
+    one = job("one", "train")
+    folder = home / one.run.path
+
+    def both_train():
+        return len(list(folder.glob("pid-*"))) == 2
+
+    ending = run_cluster([home, home], launch(one, nodes=2), stop_requested=both_train)
+    assert ending.status == "stopped" and len(list(folder.glob("checkpoint-*"))) == 2
+
+
+def test_ranks_run_apart_from_the_users_folder(home, tmp_path, monkeypatch):
+    (tmp_path / "json.py").write_text("raise SystemExit('imported from the working directory')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.path.relpath(os.environ["PYTHONPATH"]))
+    assert supervise(launch(job("one")), home) is None

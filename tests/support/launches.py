@@ -1,0 +1,67 @@
+"""Launches of stand-in jobs, and ways to watch their processes."""
+
+import json
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from modal_resources.backend import Launch
+from modal_resources.hardware import Hardware
+from training_code.data.spec import DataFile, Dataset
+from training_code.jobs import ScriptJob, TrainJob
+from training_code.layout import RunId
+from training_code.recipes.ladder_steps import LADDER
+
+_SHARD = DataFile("shard.bin", 1, "0" * 64)
+_DATA = Dataset(name="none", version="0", folder="none", val=_SHARD, train=(), pass_tokens=0)
+
+
+def install_stand_in(folder: Path) -> str:
+    """A PYTHONPATH under which `stand_in` is torchrun."""
+    package = folder / "torch" / "distributed"
+    package.mkdir(parents=True)
+    (package.parent / "__init__.py").touch()
+    shutil.copy(Path(__file__).with_name("stand_in.py"), package / "run.py")
+    return str(folder)
+
+
+def job(asset, actions="describe finish", *, script=False):
+    """`actions` are every rank's, or a table of them by rank."""
+    common = {
+        "run": RunId(asset, "0123456789abcdef"),
+        "scale": "smoke",
+        "data": _DATA,
+        "hardware": "a test",
+        "code_version": "0",
+        "notes": json.dumps(actions if isinstance(actions, dict) else {"*": actions}),
+    }
+    if script:
+        return ScriptJob(**common, script="train.py", files={})
+    return TrainJob(**common, recipe=LADDER[0].resolve("smoke"))
+
+
+def launch(*jobs, procs=1, nodes=1, launcher="torchrun", **settings):
+    hardware = Hardware(target="local", device="CPU", procs=procs, nodes=nodes, launcher=launcher)
+    return Launch(jobs=jobs, hardware=hardware, app="test", **settings)
+
+
+def eventually(condition, patience_s=120):
+    deadline = time.monotonic() + patience_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+def process_named_in(path: Path) -> psutil.Process:
+    eventually(path.exists)
+    return psutil.Process(int(path.read_text()))
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,0 +1,107 @@
+"""Stands in for torchrun and its ranks, so that supervising them costs no import of torch.
+
+A job's notes script its ranks: a JSON table from a rank, or `*`, to the names of what it does.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def torchrun(argv):
+    procs = int(next(a for a in argv if a.startswith("--nproc-per-node=")).partition("=")[2])
+    first = int(os.environ["PET_NODE_RANK"]) * procs
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-S", __file__, *argv[argv.index("training_code") + 1 :]],
+            env=os.environ | {"LOCAL_RANK": str(local), "RANK": str(first + local)},
+            start_new_session=True,
+        )
+        for local in range(procs)
+    ]
+    while not any(codes := [rank.poll() for rank in ranks]):
+        if None not in codes:
+            return 0
+        time.sleep(0.01)
+    for rank in ranks:
+        if rank.poll() is None:
+            print(f"Sending process {rank.pid} closing signal SIGTERM")
+            rank.terminate()
+    for local, rank in enumerate(ranks):
+        if rank.wait():
+            print(f"  rank      : {first + local} (local_rank: {local})")
+            print(f"  exitcode  : {rank.returncode} (pid: {rank.pid})")
+    return 1
+
+
+class Rank:
+    def __init__(self, folder):
+        self.folder, self.rank = folder, os.environ["RANK"]
+
+    def leave(self, name, text=""):
+        (self.folder / f".{self.rank}").write_text(text)
+        (self.folder / f".{self.rank}").replace(self.folder / f"{name}-{self.rank}")
+
+    def describe(self):
+        import training_code
+
+        seen = {"torchrun": os.getppid(), "code": training_code.__file__, "env": dict(os.environ)}
+        self.leave("seen", json.dumps(seen))
+        print(f"rank {self.rank} works on {self.folder.parent.name}")
+
+    def train(self):
+        """Until the test writes `go`."""
+
+        def checkpoint(*_):
+            self.leave("checkpoint")
+            sys.exit(0)
+
+        signal.signal(signal.SIGTERM, checkpoint)
+        self.wait()
+
+    def hang(self):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        self.wait()
+
+    def wait(self):
+        self.leave("pid", str(os.getpid()))
+        while not (self.folder / "go").exists():
+            time.sleep(0.01)
+
+    def start_helper(self):
+        helper = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        self.leave("helper", str(helper.pid))
+
+    def finish(self):
+        (self.folder / "result.json").write_text("{}")
+
+    def fail(self, message="The loss is NaN."):
+        print(f"speedrun-error: {json.dumps(message)}", file=sys.stderr)
+        sys.exit(1)
+
+    def lose_connection(self):
+        self.fail("RuntimeError: Connection closed by peer [127.0.0.1]:4242")
+
+    def fail_once_stopped(self):
+        signal.signal(signal.SIGTERM, lambda *_: self.fail("The disk is full."))
+        self.wait()
+
+    def await_rank_1(self):
+        while not (self.folder / "pid-1").exists():
+            time.sleep(0.01)
+
+    def die(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    if "training_code" in sys.argv:
+        sys.exit(torchrun(sys.argv))
+    for spec in map(Path, sys.argv[1:]):
+        script = json.loads(json.loads(spec.read_text())["notes"])
+        for action in script.get(os.environ["RANK"], script.get("*", "")).split():
+            getattr(Rank(spec.parent), action)()
