@@ -42,7 +42,8 @@ def identify(device_name: str) -> Gpu | None:
     if exact := GPUS.get(device_name.upper()):
         return exact
     words = _words(device_name)
-    if "LAPTOP" in words:  # a smaller chip, sold under the desktop card's name
+    if "LAPTOP" in words or (words & {"H100", "H200"} and words & {"PCIE", "NVL"}):
+        # Slower cards that are sold under the same name.
         return None
     matches = [gpu for gpu in GPUS.values() if _words(gpu.name) <= words]
     return max(matches, key=lambda gpu: len(_words(gpu.name)), default=None)

@@ -2,12 +2,12 @@
 
 import importlib.metadata
 import os
-import platform
 import re
 import subprocess
 from dataclasses import dataclass
 from itertools import takewhile
-from pathlib import Path
+
+from training_code.machine import processor_name
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Card:
 
 
 def usable_gpus() -> list[Card]:
-    """The GPUs that torch would see, in its order. None if the user asked for the CPU."""
+    """The GPUs that torch would see, in its order. Empty if the user asked for the CPU."""
     if os.environ.get("SPEEDRUN_DEVICE") == "cpu" or not _torch_has_cuda():
         return []
     installed = _installed_gpus()
@@ -44,11 +44,8 @@ def usable_cores() -> int:
 
 def processor() -> str:
     """Such as `AMD EPYC 7R13 (2 cores)`."""
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    name = model[1] if model else _output_of("sysctl", "-n", "machdep.cpu.brand_string")
     cores = usable_cores()
-    return f"{' '.join(name.split()) or platform.machine()} ({cores} core{'s' * (cores > 1)})"
+    return f"{processor_name()} ({cores} core{'s' * (cores > 1)})"
 
 
 def _torch_has_cuda() -> bool:
@@ -60,17 +57,10 @@ def _torch_has_cuda() -> bool:
 
 def _installed_gpus() -> dict[str, Card]:
     """By UUID."""
-    table = _output_of(
-        "nvidia-smi", "--query-gpu=uuid,name,memory.total", "--format=csv,noheader,nounits"
-    )
+    query = ["nvidia-smi", "--query-gpu=uuid,name,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        table = subprocess.run(query, capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
     rows = re.findall(r"^(GPU-\S+), (.+), (\d+)$", table, re.MULTILINE)
     return {uuid: Card(name, int(memory_mib) / 1024) for uuid, name, memory_mib in rows}
-
-
-def _output_of(*command: str) -> str:
-    """Nothing, if the program is missing or fails."""
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return done.stdout
