@@ -83,5 +83,5 @@ def assemble(command: Sequence[str], environment: Mapping[str, str]) -> Iterator
         try:
             yield Crew(launcher, mark, output)
         finally:
-            launcher.kill()
             processes.kill(mark)
+            launcher.kill()  # in case it is too young for its environment to show

@@ -90,8 +90,8 @@ class Rank:
         signal.signal(signal.SIGTERM, lambda *_: self.fail("The disk is full."))
         self.wait()
 
-    def await_rank_1(self):
-        while not (self.folder / "pid-1").exists():
+    def await_peer(self):
+        while not (self.folder / f"pid-{1 - int(self.rank)}").exists():
             time.sleep(0.01)
 
     def die(self):

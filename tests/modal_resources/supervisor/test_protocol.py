@@ -95,7 +95,7 @@ def test_time_is_charged_to_the_job_that_is_running(home):
     [
         ({"0": "wait", "1": "fail"}, "The loss is NaN."),
         ({"0": "wait", "1": "die"}, "Rank 1 was killed by SIGKILL."),
-        ({"0": "await_rank_1 lose_connection", "1": "fail_once_stopped"}, "The disk is full."),
+        ({"0": "await_peer lose_connection", "1": "fail_once_stopped"}, "The disk is full."),
         ("describe", "The trainer exited with status 0 but wrote no result.json."),
     ],
 )
@@ -215,8 +215,8 @@ def test_nodes_that_share_no_files_go_through_every_stage(home, tmp_path):
     [
         ({"0": "train", "1": "fail"}, "On node 1: The loss is NaN."),
         ({"0": "train", "1": "die"}, "On node 1: Rank 1 was killed by SIGKILL."),
-        ({"0": "await_rank_1 lose_connection", "1": "fail_once_stopped"}, "On node 1: The disk"),
-        ({"0": "await_rank_1 fail", "1": "train"}, "On node 0: The loss is NaN."),
+        ({"0": "await_peer lose_connection", "1": "fail_once_stopped"}, "On node 1: The disk"),
+        ({"0": "await_peer fail", "1": "train"}, "On node 0: The loss is NaN."),
     ],
 )
 def test_a_failure_on_any_node_fails_the_job_with_that_nodes_error(home, actions, message):

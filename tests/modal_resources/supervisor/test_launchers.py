@@ -1,0 +1,64 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from modal_resources.hardware import Hardware
+from modal_resources.supervisor import Node, launchers
+from tests.support.launches import job, launch
+
+MEETING = launchers.Rendezvous(29500, 6379, "secret")
+CPU = Hardware(target="local", device="A/B (8 cores)", procs=2, nodes=2)
+GPU = replace(CPU, device="H100", memory_gib=80)
+HERE = Node(rank=1, addresses=("127.0.0.1",) * 2)
+APART = Node(rank=1, addresses=("192.0.2.1", "192.0.2.2"))
+DEFAULTED = ("OMP_NUM_THREADS", "SPEEDRUN_DEVICE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+
+
+@pytest.fixture(autouse=True)
+def eight_bare_cores(monkeypatch):
+    monkeypatch.setattr(launchers, "usable_cores", lambda: 8)
+    for name in (*DEFAULTED, "CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def environment(hardware, node):
+    return launchers.environment(hardware, node, MEETING, Path("/cache"))
+
+
+def test_ranks_divide_the_cores_of_the_machine_that_they_share():
+    assert environment(CPU, HERE)["OMP_NUM_THREADS"] == "2"
+    assert environment(CPU, APART)["OMP_NUM_THREADS"] == "4"
+    assert environment(replace(CPU, procs=16), APART)["OMP_NUM_THREADS"] == "1"
+
+
+def test_nodes_on_one_machine_divide_its_gpus(monkeypatch):
+    assert environment(GPU, HERE)["CUDA_VISIBLE_DEVICES"] == "2,3"
+    assert "CUDA_VISIBLE_DEVICES" not in environment(GPU, APART)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,5,4")
+    assert environment(GPU, HERE)["CUDA_VISIBLE_DEVICES"] == "5,4"
+
+
+def test_the_hardware_chooses_the_device_and_the_compile_cache():
+    cpu, gpu = environment(CPU, HERE), environment(GPU, HERE)
+    assert (cpu["SPEEDRUN_DEVICE"], gpu["SPEEDRUN_DEVICE"]) == ("cpu", "cuda")
+    assert Path(cpu["TRITON_CACHE_DIR"]).match("/cache/A-B-8-cores-torch-2.*/triton")
+    assert Path(gpu["TORCHINDUCTOR_CACHE_DIR"]).match("/cache/H100-torch-2.*/inductor")
+
+
+def test_gloo_listens_on_the_nodes_own_address():
+    assert environment(CPU, HERE)["GLOO_SOCKET_IFNAME"] in ("lo", "lo0")
+
+
+@pytest.mark.parametrize("name", DEFAULTED)
+def test_what_the_user_has_set_stays(monkeypatch, name):
+    monkeypatch.setenv(name, "mine")
+    assert environment(GPU, HERE)[name] == "mine"
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_rays_dashboard_leaves_loopback_only_when_asked_for(asked):
+    plan = launch(job("one"), nodes=2, launcher="ray", ray_dashboard=asked)
+    command = launchers.command(plan, replace(APART, dashboard_host="192.0.2.2"), MEETING, [])
+    assert ("--dashboard-host=192.0.2.2" in command) == asked
+    assert MEETING.ray_token not in " ".join(command)  # any user can read a command line
