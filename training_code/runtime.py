@@ -80,6 +80,11 @@ class Runtime:
         return cast(F, torch.compile(function, fullgraph=True, dynamic=False))
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy from the host without making it wait for the GPU, which takes pinned memory."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Read from the hardware's features and never timed, so that a resumed run decides alike."""
     if device.type == "cuda":

@@ -20,7 +20,7 @@ from training_code.optim.adamw import AdamW
 from training_code.optim.gradients import Gradients
 from training_code.optim.muon import Muon
 from training_code.recipes.ladder import LadderRecipe, largest_divisor
-from training_code.runtime import Runtime
+from training_code.runtime import Runtime, to_device
 from training_code.trainers.base import State, Trainer
 
 _ATTENTION = {"causal": "causal SDPA", "banded": "banded SDPA", "flex": "FlexAttention"}
@@ -127,10 +127,7 @@ class LadderTrainer(Trainer):
         return self.model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].reshape(-1, 1)
 
     def _to_device(self, rows: Tokens) -> Tensor:
-        tokens = torch.from_numpy(rows.astype(np.int64))
-        if self.runtime.device.type == "cuda":
-            tokens = tokens.pin_memory()  # or the copy would make the host wait for the GPU
-        return tokens.to(self.runtime.device, non_blocking=True)
+        return to_device(torch.from_numpy(rows.astype(np.int64)), self.runtime.device)
 
     def _sum_over_ranks(self, value: Tensor) -> Tensor:
         if self.runtime.ranks > 1:

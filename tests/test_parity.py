@@ -1,0 +1,42 @@
+"""Upstream's numbers, through the product's own model, loader, optimizers and loop."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from training_code.parity import CASES, run_case
+from training_code.runtime import Runtime
+
+FOLDER = Path(os.environ.get("PARITY_CASES") or CASES)
+CPU = torch.device("cpu")
+
+
+def failures(case, home, runtime):
+    findings = run_case(case, home, runtime)
+    assert findings
+    return [str(finding) for finding in findings if not finding.passed]
+
+
+def test_there_are_cases():
+    assert list(FOLDER.glob("*.json")), f"{FOLDER} holds no parity case"
+
+
+@pytest.mark.parametrize("case", sorted(FOLDER.glob("*.json")), ids=lambda case: case.stem)
+def test_case(case, tmp_path):
+    assert failures(case, tmp_path, Runtime(device=CPU)) == []
+
+
+@pytest.mark.parametrize("case", sorted(FOLDER.glob("tyler_step_6*.json")), ids=lambda c: c.stem)
+def test_case_compiled(case, tmp_path):
+    assert failures(case, tmp_path, Runtime(device=CPU, compiled=True)) == []
+
+
+def test_a_case_of_another_recipe_fails(tmp_path):
+    case = json.loads((CASES / "tyler_step_5.json").read_text()) | {"recipe": "tyler_step_3"}
+    (tmp_path / "case.json").write_text(json.dumps(case))
+    failed = " ".join(failures(tmp_path / "case.json", tmp_path, Runtime(device=CPU)))
+    for field in ("token_sums", "first_loss", "grad_norms", "train_losses", "update_norms", "val"):
+        assert field in failed
