@@ -1,0 +1,30 @@
+"""Smoke-scale jobs for the language models, on a little English."""
+
+from pydoc_data.topics import topics
+
+from training_code import layout, records
+from training_code.data.shards import write_shard
+from training_code.data.spec import EOT, Dataset
+from training_code.data.tokenizer import gpt2
+from training_code.jobs import TrainJob
+from training_code.recipes import EXPERIMENTS
+
+
+def language_job(home, asset, *, ranks=1, **changes):
+    """The job, with its data and its job.json in `home`."""
+    paragraphs = "\n\n".join(topics.values())[:100_000].split("\n\n")
+    tokens = [token for text in paragraphs for token in (EOT, *gpt2().encode_ordinary(text))]
+    val = write_shard(home / layout.DATA / "val.bin", tokens[:2000])
+    train = write_shard(home / layout.DATA / "train.bin", tokens[2000:])
+    job = TrainJob(
+        run=layout.RunId(asset, "a" * 16),
+        scale="smoke",
+        data=Dataset(
+            name="topics", version="1", folder="", val=val, train=(train,), pass_tokens=train.tokens
+        ),
+        hardware="a CPU",
+        code_version="1",
+        recipe=EXPERIMENTS[asset].resolve("smoke", changes).fitted(ranks, None),
+    )
+    records.write(home / job.run.path / layout.JOB, job)
+    return job

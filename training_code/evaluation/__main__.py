@@ -1,0 +1,30 @@
+"""`python -m training_code.evaluation`: a query in JSON on standard input, its answer on output."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from training_code import records
+from training_code.errors import SpeedrunError
+from training_code.evaluation import hellaswag, load_model
+from training_code.queries import Answer, Query
+
+
+def answer(query: Query) -> Answer:
+    done = Answer()
+    try:
+        model = load_model(query.run_dir)
+        samples = (model.generate(prompt, **vars(query.sampling)) for prompt in query.prompts)
+        done = Answer(samples=tuple(samples))
+        if (exam := query.hellaswag) is None:
+            return done
+        if exam.from_hub:
+            hellaswag.download(Path(exam.file))
+        questions = hellaswag.read_questions(Path(exam.file), exam.rows)
+        return replace(done, hellaswag=hellaswag.score(model, questions))
+    except (SpeedrunError, OSError) as error:
+        return replace(done, problem=str(error))
+
+
+if __name__ == "__main__":
+    print(records.dumps(answer(records.loads(Query, sys.stdin.read(), "The query"))), end="")
