@@ -55,12 +55,12 @@ class TrainLoader:
         return self._shards[shard][start : start + self._recipe.seq_len + 1]
 
 
-def validation_rows(path: Path, recipe: LadderRecipe) -> Tokens:
-    """The top of the validation shard, as a [rows, seq_len + 1] view."""
-    tokens = open_shard(path)[: recipe.val_tokens + 1]
-    if len(tokens) <= recipe.val_tokens:
+def validation_rows(path: Path, val_tokens: int, row_tokens: int) -> Tokens:
+    """The top of the validation shard, as a [rows, row_tokens + 1] view."""
+    tokens = open_shard(path)[: val_tokens + 1]
+    if len(tokens) <= val_tokens:
         raise SpeedrunError(
-            f"{path} holds {len(tokens):,} tokens, too few for val_tokens={recipe.val_tokens}. "
+            f"{path} holds {len(tokens):,} tokens, too few for val_tokens={val_tokens}. "
             "Use more data, or lower val_tokens."
         )
-    return np.lib.stride_tricks.sliding_window_view(tokens, recipe.seq_len + 1)[:: recipe.seq_len]
+    return np.lib.stride_tricks.sliding_window_view(tokens, row_tokens + 1)[::row_tokens]

@@ -37,7 +37,9 @@ class LadderTrainer(Trainer):
         self._pass_tokens = data.pass_tokens
         shards = [data_dir / shard.name for shard in data.train]
         self.loader = TrainLoader(shards, recipe, runtime.rank, runtime.ranks)
-        self._val_rows = validation_rows(data_dir / data.val.name, recipe)
+        self._val_rows = validation_rows(
+            data_dir / data.val.name, recipe.val_tokens, recipe.seq_len
+        )
 
         self.model = model = GPT(recipe, runtime)
         self._loss = FusedLoss(runtime, model.cap)
