@@ -4,7 +4,6 @@ The hub's client checks only a download's size, gives up at one 503, and trusts 
 `Range`. So its session, addresses and credentials are used here, and its download loop is not.
 """
 
-import hashlib
 import io
 import os
 import re
@@ -21,7 +20,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from training_code.data.spec import HubFile
 from training_code.errors import SpeedrunError
-from training_code.files import publishing, sha256_of
+from training_code.files import publishing
 
 WAITS_S = (0.5, 1.0, 2.0, 4.0, 8.0)
 """Before each further try."""
@@ -45,7 +44,7 @@ class RangeIgnoredError(Exception):
 def download(repo: str, revision: str, name: str, to: Path) -> Path:
     """One file of a data set. A copy that is already at `to` is kept if it has the hub's hash."""
     file = describe(repo, revision, name)
-    if not matches(file, to):
+    if not file.matches(to):
         fetch(file, to)
     return to
 
@@ -58,7 +57,7 @@ def describe(repo: str, revision: str, name: str) -> HubFile:
     digest = (reply.etag or "").lower()
     if reply.size is None or not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", digest):
         raise SpeedrunError(
-            f"{_endpoint()} gives no size and hash for {what}, so a download cannot be verified. "
+            f"{endpoint()} gives no size and hash for {what}, so a download cannot be verified. "
             "Set HF_ENDPOINT to another mirror, or unset it."
         )
     pinned = revision if re.fullmatch(r"[0-9a-f]{40}", revision) else reply.commit_hash
@@ -67,7 +66,7 @@ def describe(repo: str, revision: str, name: str) -> HubFile:
 
 def describe_folder(repo: str, revision: str, folder: str) -> list[HubFile]:
     """Every file below a folder, at the commit that `revision` names now."""
-    api = HfApi(endpoint=_endpoint())
+    api = HfApi(endpoint=endpoint())
 
     def ask() -> list[HubFile]:
         commit = api.dataset_info(repo, revision=revision, timeout=_TIMEOUT_S).sha or revision
@@ -85,16 +84,6 @@ def describe_folder(repo: str, revision: str, folder: str) -> list[HubFile]:
     return retrying(ask, f"hf://datasets/{repo}@{revision}/{folder}")
 
 
-def matches(file: HubFile, path: Path, sha256: Callable[[Path], str] = sha256_of) -> bool:
-    if not path.is_file() or path.stat().st_size != file.size_bytes:
-        return False
-    if len(file.digest) == 64:
-        return sha256(path) == file.digest
-    with path.open("rb") as content:  # a small file is known by its git blob's hash
-        blob = hashlib.sha1(b"blob %d\0" % file.size_bytes)
-        return hashlib.file_digest(content, lambda: blob).hexdigest() == file.digest
-
-
 def fetch(file: HubFile, to: Path, on_bytes: OnBytes = lambda _: None) -> None:
     """Download a whole file. It appears at `to` only once it has the hub's hash."""
     with publishing(to) as scratch, scratch.open("ab", buffering=0) as out:
@@ -103,7 +92,7 @@ def fetch(file: HubFile, to: Path, on_bytes: OnBytes = lambda _: None) -> None:
             for block in _stream(file, scratch.stat().st_size, file.size_bytes):
                 out.write(block)
                 on_bytes(scratch.stat().st_size)
-            if not matches(file, scratch):
+            if not file.matches(scratch):
                 out.truncate(0)
                 raise BadReplyError("its content does not have the hash that the hub gives")
 
@@ -123,7 +112,7 @@ def read_range(file: HubFile, start: int, stop: int, *, may_skip: bool = True) -
 
 
 class RangedFile(io.RawIOBase):
-    """A file on the hub for readers that seek. Raises `RangeIgnoredError` on a mirror that can't."""
+    """A file on the hub, for readers that seek. Reading may raise `RangeIgnoredError`."""
 
     def __init__(self, file: HubFile) -> None:
         self._file, self._at = file, 0
@@ -169,7 +158,7 @@ def retrying(attempt: Callable[[], T], what: str) -> T:
             cause = str(error) or type(error).__name__
         if (wait_s := next(waits_s, None)) is None:
             raise SpeedrunError(
-                f"Could not fetch {what} from {_endpoint()} in {len(WAITS_S) + 1} tries: "
+                f"Could not fetch {what} from {endpoint()} in {len(WAITS_S) + 1} tries: "
                 f"{cause.rstrip('.')}. Check the connection and HF_ENDPOINT, then run this again. "
                 "Files that are already verified are kept."
             )
@@ -178,7 +167,7 @@ def retrying(attempt: Callable[[], T], what: str) -> T:
 
 def _refusal(status: int, what: str) -> SpeedrunError:
     return SpeedrunError(
-        f"{_endpoint()} {'does not have' if status == 404 else 'refuses'} {what} "
+        f"{endpoint()} {'does not have' if status == 404 else 'refuses'} {what} "
         f"(status {status}). Check the address and its revision. "
         "For private or gated data, set HF_TOKEN or run `hf auth login`."
     )
@@ -223,9 +212,9 @@ def _request(file: HubFile, start: int, stop: int, may_skip: bool) -> Iterator[b
                 return
 
 
-def _endpoint() -> str:
+def endpoint() -> str:
     return os.environ.get("HF_ENDPOINT", constants.ENDPOINT).rstrip("/")
 
 
 def _url(repo: str, revision: str, name: str) -> str:
-    return hf_hub_url(repo, name, repo_type="dataset", revision=revision, endpoint=_endpoint())
+    return hf_hub_url(repo, name, repo_type="dataset", revision=revision, endpoint=endpoint())

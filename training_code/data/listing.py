@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Generic, TypeVar
@@ -79,6 +79,38 @@ def in_folder(paths: Iterable[P], folder: P, name: str) -> Listing[P]:
             f"To read other files as text, name them with a glob such as '{name}/**/*.py'."
         )
     return Listing(files, sorted(set(visible) - set(files)))
+
+
+def in_shard_order(paths: Sequence[P], name: str) -> list[P]:
+    """The validation shard, which is the first unless names say otherwise, then the others."""
+    words = {path: set(re.split(r"[^a-z]+", path.stem.lower())) for path in paths}
+    held_out = [p for p in paths if words[p] & {"val", "valid", "validation", "dev", "test"}]
+    val = [path for path in held_out if "test" not in words[path]]
+    train = [path for path in paths if path not in held_out]
+    if not val and train and "train" not in words[train[0]]:
+        val = [train.pop(0)]
+    if not val or not train:
+        raise SpeedrunError(
+            f"{name} has no {'training' if val else 'validation'} shard. Name a folder or a glob "
+            "with both kinds, such as fineweb_val_000000.bin and fineweb_train_000001.bin."
+        )
+    if not is_glob(name):
+        _refuse_gaps(train, name)
+    return [val[0], *train]
+
+
+def _refuse_gaps(paths: Sequence[PurePath], name: str) -> None:
+    series: dict[str, dict[int, str]] = {}
+    for path in paths:
+        if numbered := re.fullmatch(r"(.*?)(\d+)", path.stem):
+            series.setdefault(numbered[1], {})[int(numbered[2])] = numbered[2]
+    for stem, numbers in series.items():
+        for number in sorted(numbers)[:-1]:
+            if number + 1 not in numbers:
+                raise SpeedrunError(
+                    f"{stem}{number + 1:0{len(numbers[number])}d}.bin is missing from {name}. "
+                    f"Restore it, or train without it by naming the shards as '{name}/*.bin'."
+                )
 
 
 def _hidden(name: str) -> bool:

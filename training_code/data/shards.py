@@ -1,22 +1,24 @@
 """llm.c's shard format: a header of 256 int32 (magic, version, count), then uint16 tokens."""
 
-import hashlib
 import os
 import struct
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import numpy.typing as npt
 
-from training_code.data.spec import DataFile
+from training_code.data.spec import MAX_SHARD_TOKENS, DataFile
 from training_code.errors import SpeedrunError
-from training_code.files import publishing
+from training_code.files import publishing, sha256_of
 
 MAGIC = 20240520
 VERSION = 1
 HEADER_BYTES = 1024
 TOKEN = np.dtype("<u2")
 
+_BLOCK_TOKENS = 2**19
 _LLAMA_MAGIC = 20240801
 _FIELDS = struct.Struct("<3i")
 
@@ -82,9 +84,22 @@ def write_shard(path: Path, tokens: npt.ArrayLike) -> DataFile:
     body = np.ascontiguousarray(ids, TOKEN)
     if ids.dtype != TOKEN and not np.array_equal(ids, body):
         raise ValueError(f"The token ids for {path} do not fit 16 bits.")
-    digest = hashlib.sha256()
-    with publishing(path) as scratch, scratch.open("wb") as file:
-        for part in (header(len(body)), body.data):
-            file.write(part)
-            digest.update(part)
-    return DataFile(path.name, len(body), digest.hexdigest())
+    return write_blocks(path, [body])
+
+
+def write_blocks(path: Path, blocks: Iterable[Tokens]) -> DataFile:
+    """Write a shard as its tokens arrive, holding none of them."""
+    with publishing(path) as scratch:
+        with scratch.open("wb") as file:
+            file.seek(HEADER_BYTES)
+            tokens = sum(file.write(block.data) for block in blocks) // TOKEN.itemsize
+            file.seek(0)
+            file.write(header(tokens))
+        return DataFile(path.name, tokens, sha256_of(scratch))
+
+
+def read_blocks(file: IO[bytes], tokens: int = MAX_SHARD_TOKENS) -> Iterator[Tokens]:
+    """Up to `tokens` from where `file` stands. Unlike a map, this leaves nothing in memory."""
+    while block := file.read(min(tokens, _BLOCK_TOKENS) * TOKEN.itemsize):
+        tokens -= len(block) // TOKEN.itemsize
+        yield np.frombuffer(block, TOKEN)

@@ -1,11 +1,16 @@
 """Data as a job names it: where it comes from, how much a run needs, and what is on disk."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+
+from training_code.files import sha256_of
 
 EOT = 50256
 VOCAB = 50304
 """GPT-2's 50,257 tokens, padded to a multiple of 128."""
+MAX_SHARD_TOKENS = 2**31 - 1
 
 OnProgress = Callable[[str, int, int | None], None]
 """Called with what is being done, how much of it is done, and the total if it is known."""
@@ -25,6 +30,15 @@ class HubFile:
     @property
     def address(self) -> str:
         return f"hf://datasets/{self.repo}@{self.revision}/{self.path}"
+
+    def matches(self, path: Path, sha256: Callable[[Path], str] = sha256_of) -> bool:
+        if not path.is_file() or path.stat().st_size != self.size_bytes:
+            return False
+        if len(self.digest) == 64:
+            return sha256(path) == self.digest
+        with path.open("rb") as content:
+            blob = hashlib.sha1(b"blob %d\0" % self.size_bytes)
+            return hashlib.file_digest(content, lambda: blob).hexdigest() == self.digest
 
 
 @dataclass(frozen=True, kw_only=True)

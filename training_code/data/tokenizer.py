@@ -5,13 +5,20 @@ import json
 from pathlib import Path
 
 import tiktoken
-from tiktoken_ext.openai_public import ENDOFTEXT, r50k_pat_str
+from tiktoken_ext.openai_public import ENDOFTEXT
 
 from training_code.data.spec import EOT
-from training_code.errors import SpeedrunError
 from training_code.files import sha256_of
 
 REPO = "openai-community/gpt2"
+
+# GPT-2's pattern. Grouping the alternatives that need no lookahead lets tiktoken hand them to its
+# automaton in one call, which nearly doubles its speed. The bound keeps an enormous run of white
+# space from overflowing the backtracking stack.
+_PATTERN = (
+    r"(?>'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)"
+    r"|\s++$|\s{1,500000}(?!\S)|\s"
+)
 
 # The digests that tiktoken publishes for OpenAI's own copies of these files.
 _SHA256 = {
@@ -32,7 +39,7 @@ def gpt2() -> tiktoken.Encoding:
     spellings += [merge.replace(" ", "") for merge in merges]
     return tiktoken.Encoding(
         "gpt2",
-        pat_str=r50k_pat_str,
+        pat_str=_PATTERN,
         mergeable_ranks={s.translate(to_latin1).encode("latin-1"): vocab[s] for s in spellings},
         special_tokens={ENDOFTEXT: EOT},
         explicit_n_vocab=EOT + 1,
@@ -42,14 +49,17 @@ def gpt2() -> tiktoken.Encoding:
 def _fetch(name: str) -> Path:
     import huggingface_hub
 
-    from training_code.data import hub
-
     cached = huggingface_hub.try_to_load_from_cache(REPO, name)
     if isinstance(cached, str) and sha256_of(Path(cached)) == _SHA256[name]:
         return Path(cached)
+    from training_code.data import hub  # slow to import
 
     def download() -> Path:
-        path = Path(huggingface_hub.hf_hub_download(REPO, name, force_download=bool(cached)))
+        path = Path(
+            huggingface_hub.hf_hub_download(
+                REPO, name, endpoint=hub.endpoint(), force_download=isinstance(cached, str)
+            )
+        )
         if sha256_of(path) != _SHA256[name]:
             path.resolve().unlink()
             raise hub.BadReplyError("it does not have the published SHA-256")

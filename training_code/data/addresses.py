@@ -1,0 +1,69 @@
+"""Which files an `hf://` address means. A home pins each address when it first meets it."""
+
+import fnmatch
+import itertools
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from training_code import records
+from training_code.data import listing
+from training_code.data.hashes import CACHE
+from training_code.data.spec import HubFile
+from training_code.errors import SpeedrunError
+from training_code.files import short_hash
+
+
+@dataclass(frozen=True)
+class Pinned:
+    files: tuple[HubFile, ...]
+    notes: tuple[str, ...]
+
+
+def resolve(address: str, root: Path) -> Pinned:
+    path = root / CACHE / f"address-{short_hash(address)}.json"
+    try:
+        return records.read(Pinned, path)
+    except (OSError, SpeedrunError):
+        pinned = _ask(address)
+        records.write(path, pinned)
+        return pinned
+
+
+def _ask(address: str) -> Pinned:
+    from huggingface_hub.utils import parse_hf_uri
+
+    from training_code.data import hub
+
+    try:
+        uri = parse_hf_uri(address)
+    except ValueError:
+        uri = None
+    if uri is None or uri.type != "dataset":
+        raise SpeedrunError(
+            f"{address} is not the address of a data set. "
+            "Write it as hf://datasets/OWNER/NAME[@REVISION][/PATH]."
+        )
+    revision, wanted = uri.revision or "main", PurePosixPath(uri.path_in_repo)
+    folder = list(itertools.takewhile(lambda part: not listing.is_glob(part), wanted.parts))
+    is_glob = len(folder) < len(wanted.parts)
+    if not is_glob and listing.format_of(wanted):
+        return Pinned((hub.describe(uri.id, revision, str(wanted)),), ())
+    files = {
+        PurePosixPath(f.path): f for f in hub.describe_folder(uri.id, revision, "/".join(folder))
+    }
+    if is_glob:
+        found = listing.Listing(sorted(p for p in files if _matches(p.parts, wanted.parts)), [])
+    else:
+        found = listing.in_folder(files, wanted, address)
+    if not found.files:
+        raise SpeedrunError(f"{address} matches no file. Check the pattern.")
+    return Pinned(tuple(files[path] for path in found.files), found.notes)
+
+
+def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
+    """As a shell does: `*` stays within a folder and `**` crosses any number of them."""
+    if not parts or not pattern:
+        return not parts and set(pattern) <= {"**"}
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])

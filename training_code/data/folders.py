@@ -1,0 +1,76 @@
+"""What all prepared data has in common: shard names, one writer, and the last checks."""
+
+import contextlib
+import errno
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import filelock
+import numpy as np
+
+from training_code.data import shards
+from training_code.data.hashes import CACHE, content_hashes, remembered
+from training_code.data.spec import DataFile, Need, OnProgress
+from training_code.errors import SpeedrunError
+from training_code.files import short_hash
+
+
+def shard_name(index: int) -> str:
+    """As llm.c names them, so that upstream's scripts find them. Shard 0 is for validation."""
+    return f"fineweb_{'train' if index else 'val'}_{index:06d}.bin"
+
+
+@contextlib.contextmanager
+def writing(root: Path, folder: str, on_progress: OnProgress) -> Iterator[Path]:
+    """Yield the folder once no other process is filling it.
+
+    The lock only saves work. Two writers would publish the same bytes, a whole file at a time.
+    """
+    path = root / folder
+    lock = filelock.FileLock(root / CACHE / f"{short_hash(folder)}.lock", fallback_to_soft=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if _acquire(lock, on_progress):
+            for left_by_a_kill in path.glob(".*.partial"):
+                left_by_a_kill.unlink(missing_ok=True)
+        yield path
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some space (`speedrun prune`)" if full else "Check SPEEDRUN_HOME"
+        raise SpeedrunError(
+            f"Cannot write the data to {path}: {error.strerror or error}. {remedy}, then run this "
+            "again. Finished shards are kept."
+        ) from None
+    finally:
+        lock.release()
+
+
+def _acquire(lock: filelock.BaseFileLock, on_progress: OnProgress) -> bool:
+    while True:
+        try:
+            lock.acquire(timeout=1)
+        except filelock.Timeout:
+            on_progress("Waiting for another process that prepares this data", 0, None)
+        except (OSError, NotImplementedError):  # a volume without locks
+            return False
+        else:
+            return True
+
+
+def inspect(paths: Sequence[Path], need: Need, root: Path) -> list[DataFile]:
+    """Describe shards, refusing any that is damaged or holds an id beyond the vocabulary."""
+    sizes = [shards.shard_tokens(path) for path in paths]
+    for path, top in zip(paths, remembered(largest_id, paths, root), strict=True):
+        if top >= need.vocab:
+            raise SpeedrunError(
+                f"{path} holds the token id {top:,}, beyond the vocabulary of {need.vocab:,}. "
+                f"Use shards of GPT-2 tokens, or set vocab to at least {top + 1:,}."
+            )
+    hashes = content_hashes(paths, root)
+    return [DataFile(p.name, n, h) for p, n, h in zip(paths, sizes, hashes, strict=True)]
+
+
+def largest_id(path: Path) -> int:
+    with path.open("rb") as file:
+        file.seek(shards.HEADER_BYTES)
+        return max((int(np.max(block)) for block in shards.read_blocks(file)), default=0)

@@ -1,0 +1,47 @@
+"""A user's .bin shards, used where they lie through a folder of links."""
+
+import dataclasses
+import os
+import uuid
+from pathlib import Path
+
+from training_code.data import folders, needs, shards
+from training_code.data.spec import Dataset, Need, OnProgress, Source
+
+
+def pass_tokens(source: Source, need: Need) -> int:
+    val_size, *train_sizes = (shards.shard_tokens(Path(file)) for file in source.files)
+    needs.check_validation(need, source.name, val_size)
+    return needs.one_pass(need, source.name, train_sizes)
+
+
+def prepare(source: Source, need: Need, root: Path, on_progress: OnProgress) -> Dataset:
+    total = pass_tokens(source, need)
+    paths = [Path(file) for file in source.files]
+    paths = paths[: 1 + len(needs.covering(need, map(shards.shard_tokens, paths[1:])))]
+    on_progress(f"Checking {source.name}", 0, None)
+    val, *train = (
+        dataclasses.replace(file, name=folders.shard_name(index))
+        for index, file in enumerate(folders.inspect(paths, need, root))
+    )
+    with folders.writing(root, source.folder, on_progress) as folder:
+        for file, path in zip((val, *train), paths, strict=True):
+            _link(folder / file.name, path, root)
+    return Dataset(
+        name=source.name,
+        version=source.version,
+        folder=source.folder,
+        val=val,
+        train=tuple(train),
+        pass_tokens=total,
+        notes=source.notes,
+    )
+
+
+def _link(link: Path, to: Path, root: Path) -> None:
+    # A link within the volume is relative, so that it holds wherever the volume is mounted.
+    target = Path(os.path.relpath(to, link.parent)) if to.is_relative_to(root) else to
+    if not (link.is_symlink() and link.readlink() == target):
+        scratch = link.with_name(f".{uuid.uuid4().hex}.partial")
+        scratch.symlink_to(target)
+        scratch.replace(link)

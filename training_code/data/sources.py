@@ -1,0 +1,170 @@
+"""From what a user calls data to shards on the disk. `root` is a home's data volume.
+
+Planning imports this, so each preparer and its libraries are imported only when it is called.
+"""
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path, PurePath, PurePosixPath
+
+from training_code.data import addresses, builtin, listing
+from training_code.data.hashes import content_hashes
+from training_code.data.official import OFFICIAL
+from training_code.data.spec import MAX_SHARD_TOKENS, Dataset, Need, OnProgress, Source
+from training_code.errors import SpeedrunError
+from training_code.files import sha256_of, short_hash
+
+NAMES = ("builtin", *OFFICIAL)
+MIN_SHARD_TOKENS = 100
+
+_READING = 1
+"""Part of every corpus's version. Raise it when the same text would give other shards or pieces."""
+_HASHED_SHARD_BYTES = 2**26
+"""Planning must not read 20 GB, so a larger shard is known by its size and time of writing."""
+
+
+def identify(data: str, root: Path, *, shard_tokens: int | None = None) -> Source:
+    """Name the data without preparing it. Only an address not seen before needs the network."""
+    if shard_tokens is not None and not MIN_SHARD_TOKENS <= shard_tokens <= MAX_SHARD_TOKENS:
+        raise SpeedrunError(
+            f"shard_tokens is {shard_tokens}. "
+            f"Set it between {MIN_SHARD_TOKENS} and {MAX_SHARD_TOKENS:,}."
+        )
+    if official := OFFICIAL.get(data):
+        _refuse_resharding(data, shard_tokens)
+        version = short_hash([official.repo, official.revision])
+        return Source(type="hub-shards", name=data, version=version, folder=official.folder)
+    if data == "builtin":
+        contents = content_hashes(builtin.library_files(), root)
+        version = short_hash(["builtin", _READING, contents, shard_tokens])
+        folder = f"corpora/{version}"
+        return Source(
+            type="builtin", name=data, version=version, folder=folder, shard_tokens=shard_tokens
+        )
+    if data.startswith("hf://"):
+        return _identify_address(data, root, shard_tokens)
+    return _identify_files(data, root, shard_tokens)
+
+
+def portable(source: Source, root: Path) -> Source:
+    """The same data with every input named in `files`, so that another machine can prepare it."""
+    return builtin.as_file(source, root) if source.type == "builtin" else source
+
+
+def pass_tokens(source: Source, need: Need, root: Path) -> int | None:
+    """Tokens in one pass, if known without the network or a tokenizer. Refuses too few."""
+    from training_code.data import corpus, hub_shards, own_shards
+
+    if source.type in ("builtin", "corpus"):
+        return corpus.pass_tokens(source, need, root)
+    if source.type == "hub-shards":
+        return hub_shards.pass_tokens(source, need)
+    return own_shards.pass_tokens(source, need) if source.type == "shards" else None
+
+
+def prepare(
+    source: Source, need: Need, root: Path, on_progress: OnProgress, *, workers: int | None = None
+) -> Dataset:
+    """Fetch or tokenize what `need` calls for and is missing or damaged."""
+    if source.type.startswith("pairs"):
+        from training_code.data import pairs
+
+        return pairs.prepare(source, need, root, on_progress)
+    from training_code.data import corpus, hub_shards, own_shards
+
+    if source.type in ("builtin", "corpus"):
+        return corpus.prepare(portable(source, root), need, root, on_progress, workers)
+    preparer = {"hub-shards": hub_shards.prepare, "shards": own_shards.prepare}[source.type]
+    return preparer(source, need, root, on_progress)
+
+
+def verify(dataset: Dataset, root: Path) -> list[str]:
+    """Hash every file again, trusting no cache, and name each that is not as it was prepared."""
+    problems = []
+    for file in (dataset.val, *dataset.train):
+        path = root / dataset.folder / file.name
+        try:
+            if sha256_of(path) != file.sha256:
+                problems.append(f"{path} has changed: its SHA-256 is no longer {file.sha256}.")
+        except FileNotFoundError:
+            problems.append(f"{path} is missing.")
+        except OSError as error:
+            problems.append(f"{path} cannot be read: {error.strerror}.")
+    return problems
+
+
+def _identify_files(data: str, root: Path, shard_tokens: int | None) -> Source:
+    found = listing.find(data) if data.strip() else listing.Listing([], [])
+    if not found.files:
+        nearest = difflib.get_close_matches(data.lower(), NAMES, n=1)
+        raise SpeedrunError(
+            f"The data {data!r} names no file."
+            + (f" Did you mean {nearest[0]!r}?" if nearest else "")
+            + f" Give {', '.join(NAMES)}, an hf:// address, or a file, folder or glob."
+        )
+    paths = found.files
+    if _are_shards(paths, data, shard_tokens):
+        paths = listing.in_shard_order(paths, data)
+        kind, hashes, version = "shards", [], _shards_version(paths, root)
+    else:
+        hashes = content_hashes(paths, root)
+        kind, version = "corpus", _corpus_version(paths, hashes, shard_tokens)
+    return Source(
+        type=kind,
+        name=data,
+        version=version,
+        folder=f"{'corpora' if hashes else 'shards'}/{version}",
+        files=tuple(map(str, paths)),
+        hashes=tuple(hashes),
+        shard_tokens=shard_tokens,
+        notes=found.notes,
+    )
+
+
+def _identify_address(data: str, root: Path, shard_tokens: int | None) -> Source:
+    pinned = addresses.resolve(data, root)
+    files = {PurePosixPath(file.path): file for file in pinned.files}
+    paths = list(files)
+    are_shards = _are_shards(paths, data, shard_tokens)
+    if are_shards:
+        paths = listing.in_shard_order(paths, data)
+    version = _corpus_version(paths, [files[path].digest for path in paths], shard_tokens)
+    return Source(
+        type="hub-shards" if are_shards else "corpus",
+        name=data,
+        version=version,
+        folder=f"{'shards' if are_shards else 'corpora'}/{version}",
+        hub_files=tuple(files[path] for path in paths),
+        shard_tokens=shard_tokens,
+        notes=pinned.notes,
+    )
+
+
+def _are_shards(paths: Sequence[PurePath], data: str, shard_tokens: int | None) -> bool:
+    others = [path for path in paths if listing.format_of(path) != "shard"]
+    if 0 < len(others) < len(paths):
+        raise SpeedrunError(
+            f"{data} holds both .bin shards and text such as {others[0].name}. "
+            "Name one kind, with a subfolder or a glob."
+        )
+    if not others:
+        _refuse_resharding(data, shard_tokens)
+    return not others
+
+
+def _refuse_resharding(data: str, shard_tokens: int | None) -> None:
+    if shard_tokens is not None:
+        raise SpeedrunError(f"{data} is already cut into shards. Leave shard_tokens unset.")
+
+
+def _corpus_version(paths: Sequence[PurePath], hashes: list[str], shard_tokens: int | None) -> str:
+    return short_hash([_READING, list(map(listing.format_of, paths)), hashes, shard_tokens])
+
+
+def _shards_version(paths: Sequence[Path], root: Path) -> str:
+    from training_code.data import shards
+
+    sizes = [shards.shard_tokens(path) for path in paths]
+    small = [path for path in paths if path.stat().st_size <= _HASHED_SHARD_BYTES]
+    hashes = dict(zip(small, content_hashes(small, root), strict=True))
+    return short_hash([sizes, [hashes.get(path) or path.stat().st_mtime_ns for path in paths]])
