@@ -1,0 +1,1 @@
+"""The Modal target. Only this package imports the SDK."""

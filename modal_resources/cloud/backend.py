@@ -1,0 +1,121 @@
+"""The client's side of the Modal target."""
+
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from modal_resources.backend import Launch
+from modal_resources.cloud import calls, compile_cache, container, data, functions
+from modal_resources.cloud.account import UnreachableError, patient, sign_in, translated
+from modal_resources.cloud.board import Board
+from modal_resources.cloud.calls import POLL_S, Call
+from modal_resources.cloud.orders import Order
+from modal_resources.cloud.relay import Listener, has_passed
+from modal_resources.cloud.store import ModalStore
+from modal_resources.hardware import check_timeout
+from modal_resources.supervisor.protocol import RESERVE_S, STOPPED
+from training_code import layout, records
+from training_code.data.spec import Dataset, Need, OnProgress, Source
+from training_code.events import Event
+from training_code.layout import RunId
+from training_code.results import Ending, Result
+
+_OUTAGE = "Modal does not answer. The job keeps running, and this waits for it."
+
+
+class ModalBackend:
+    def __init__(self, home: Path) -> None:
+        """`home` is a folder on this machine, for downloads."""
+        sign_in()
+        self._home = home
+        self._board = Board()
+        self.store = ModalStore(home, self._board)
+
+    def prepare(self, source: Source, need: Need, on_progress: OnProgress) -> Dataset:
+        source = data.upload(self.store, source, self._home / layout.DATA, on_progress)
+        return data.prepare(self._board, self.store, Order(source, need), on_progress)
+
+    def submit(self, launch: Launch) -> bool:
+        check_timeout(launch.timeout_s)
+        runs = [job.run for job in launch.jobs]
+        if any(map(self.is_live, runs)):
+            return False
+        with translated(), tempfile.TemporaryDirectory() as scratch:
+            call = calls.start(
+                self._board,
+                *functions.for_launch(launch, Path(scratch)),
+                records.dumps(launch),
+                claims=map(str, runs),
+                last_check=lambda: self._open_runs(launch),
+            )
+        return call is not None
+
+    @patient
+    def is_live(self, run: RunId) -> bool:
+        return self._holds(self._call(run), run)
+
+    def follow(self, run: RunId) -> Iterator[Sequence[Event]]:
+        call, listener, warned = self._call(run), Listener(self.store, run), False
+        while call:
+            try:
+                if not self._holds(call, run):
+                    break
+                batch, warned = listener.from_notes(call.notes), False
+            except UnreachableError:
+                warning = Event(-1, time.time(), "warning", {"message": _OUTAGE})
+                batch, warned = [] if warned else [warning], True
+            yield batch
+            time.sleep(POLL_S)
+        yield listener.from_volume()
+
+    @patient
+    def ending(self, run: RunId) -> Ending:
+        path, call = run.path / layout.ENDING, self._call(run)
+        with suppress(FileNotFoundError):
+            return records.loads(Ending, self.store.read(path), self.store.locate(path))
+        if call is None or call.notes.get("stop"):
+            return STOPPED
+        reply = call.poll()
+        cause = reply.error if reply and reply.error else "The job left no result."
+        return Ending("failed", f"{cause} See {call.ticket.page}. Run the same command to resume.")
+
+    def cancel(self, run: RunId) -> None:
+        if self.is_live(run) and (call := self._call(run)):
+            call.stop(RESERVE_S)
+
+    def link(self, run: RunId) -> str | None:
+        call = self._call(run)
+        return call.ticket.page if call else None
+
+    def caches(self) -> list[PurePosixPath]:
+        return [compile_cache.FOLDER, container.DATA_CACHE]
+
+    def _call(self, run: RunId) -> Call | None:
+        return calls.holder(self._board, str(run))
+
+    def _holds(self, call: Call | None, run: RunId) -> bool:
+        if call is None or call.poll():
+            return False
+        return not (has_passed(call.notes, run) and self._has_arrived(run))
+
+    def _has_arrived(self, run: RunId) -> bool:
+        """In the middle of a launch each volume is committed in the background, in its own time."""
+        path = run.path / layout.RESULT
+        try:
+            result = records.loads(Result, self.store.read(path), self.store.locate(path))
+        except FileNotFoundError:
+            return False
+        entries = ((self.store.stat(PurePosixPath(p)), file) for p, file in result.files.items())
+        return all(entry and entry.size == file.size for entry, file in entries)
+
+    def _open_runs(self, launch: Launch) -> bool:
+        """List the runs while they queue. False if another client has finished them meanwhile."""
+        jobs = [job for job in launch.jobs if not self.store.stat(job.run.path / layout.RESULT)]
+        for job in jobs:
+            self.store.remove(job.run.path / layout.ENDING)
+        if jobs:
+            specs = {job.run.path / layout.JOB: records.dumps(job).encode() for job in jobs}
+            self.store.upload(layout.RUNS, specs)
+        return bool(jobs)

@@ -1,0 +1,182 @@
+"""Detached function calls that any client can find again, and that never start twice.
+
+A client claims what it is about to write, such as a run, with a ticket, and only then spawns. The
+ticket's `call` note is settled once: by that client, by its container if the client died first,
+or as `abandoned` by whoever finds it still blank after a while. A container whose ticket names
+anything but its own call exits at once.
+"""
+
+import itertools
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import modal
+from modal import exception
+
+from modal_resources.cloud.account import is_outage, patient, translated
+from modal_resources.cloud.board import Board
+from training_code import records
+from training_code.errors import SpeedrunError, explain
+
+POLL_S = 1.0
+LEASE_S = 60.0
+"""For a client to get from its claim to its spawn."""
+_ABANDONED = "abandoned"
+
+Function: TypeAlias = "modal.Function[[str, str], str, str]"
+"""Takes a ticket's id and an argument, and returns a `Reply`. All three are text."""
+
+
+@dataclass(frozen=True)
+class Ticket:
+    id: str
+    page: str
+    """Its app's, in Modal's dashboard."""
+    issued_at: float
+
+
+@dataclass(frozen=True)
+class Reply:
+    """How a call ended. A container returns its errors, because a `TimeoutError` that it raised
+    would look to the client like a call that is still running."""
+
+    text: str = ""
+    error: str | None = None
+
+
+class Call:
+    def __init__(self, board: Board, ticket: Ticket) -> None:
+        self.ticket = ticket
+        self.notes = board / ticket.id
+
+    def poll(self) -> Reply | None:
+        """None while it is queued, running or restarting."""
+        call_id = self._id()
+        if call_id == _ABANDONED:
+            return Reply(error="The client was lost before it could start the job.")
+        with translated():
+            return _reply_of(call_id) if call_id else None
+
+    def wait(self, on_progress: Callable[[str], None]) -> Reply:
+        shown = None
+        while (reply := patient(self.poll)()) is None:
+            if (progress := patient(self.notes.get)("progress")) and progress != shown:
+                on_progress(shown := progress)
+            time.sleep(POLL_S)
+        return reply
+
+    @patient
+    def stop(self, grace_s: float) -> None:
+        """Ask first: Modal's own cancellation does not say when the ranks have checkpointed."""
+        self.notes.put("stop", "asked")
+        deadline = time.monotonic() + grace_s
+        while self.poll() is None:
+            call_id = self._id()
+            may_be_saving = self.notes.get("started") and time.monotonic() < deadline
+            if call_id and call_id != _ABANDONED and not may_be_saving:
+                modal.FunctionCall.from_id(call_id).cancel(terminate_containers=True)
+            time.sleep(POLL_S)
+
+    def _id(self) -> str | None:
+        call_id = self.notes.get("call")
+        if call_id is None and abs(time.time() - self.ticket.issued_at) > LEASE_S:
+            return self.notes.settle("call", _ABANDONED)
+        return call_id
+
+
+@patient
+def holder(board: Board, name: str) -> Call | None:
+    """The latest call to have claimed `name`, live or not."""
+    claims = _claims(board, name)
+    return claims[-1] if claims else None
+
+
+def start(
+    board: Board,
+    app: modal.App,
+    function: Function,
+    argument: str,
+    claims: Iterable[str] = (),
+    last_check: Callable[[], bool] = lambda: True,
+) -> Call | None:
+    """None if a live call holds one of the claims, or if `last_check`, made under them, fails."""
+    call, interrupt = None, None
+    # Entering builds the image, which can take minutes, so the claims are made inside.
+    with translated(), app.run(detach=True):
+        try:
+            ticket = Ticket(uuid.uuid4().hex, app.get_dashboard_url(), time.time())
+            call = _spawn(board, ticket, function, argument, claims, last_check)
+        except KeyboardInterrupt as error:  # which the SDK would swallow
+            interrupt = error
+    if interrupt:
+        raise interrupt
+    return call
+
+
+def answer(ticket_id: str, work: Callable[[Board], str]) -> str:
+    """The container's side: do `work`, which gets the call's notes, if the ticket is still good."""
+    try:
+        notes, call_id = Board() / ticket_id, modal.current_function_call_id()
+        if notes.settle("call", str(call_id)) != call_id:
+            raise SpeedrunError("Another client has taken over.")
+        notes.put("started", "yes")
+        return records.dumps(Reply(work(notes)))
+    except Exception as error:
+        return records.dumps(Reply(error=explain(error)))
+
+
+def _spawn(
+    board: Board,
+    ticket: Ticket,
+    function: Function,
+    argument: str,
+    claims: Iterable[str],
+    last_check: Callable[[], bool],
+) -> Call | None:
+    call, call_id = Call(board, ticket), _ABANDONED
+    try:
+        # In one order, so that of two clients that want the same names, one gets them all.
+        if all(_claim(board, name, ticket) for name in sorted(claims)) and last_check():
+            call_id = function.spawn(ticket.id, argument).object_id
+    finally:
+        settled = call.notes.settle("call", call_id)
+    return call if settled != _ABANDONED else None
+
+
+@patient
+def _claim(board: Board, name: str, ticket: Ticket) -> bool:
+    """A Dict cannot swap a note atomically, so each claim takes the next number."""
+    earlier, note = _claims(board, name), records.dumps(ticket)
+    if earlier and earlier[-1].poll() is None:
+        return earlier[-1].ticket == ticket
+    return board.settle(f"claim/{name}/{len(earlier)}", note) == note
+
+
+def _claims(board: Board, name: str) -> list[Call]:
+    notes = (board.get(f"claim/{name}/{number}") for number in itertools.count())
+    return [
+        Call(board, records.loads(Ticket, note or "", f"The claim on {name}"))
+        for note in itertools.takewhile(bool, notes)
+    ]
+
+
+def _reply_of(call_id: str) -> Reply | None:
+    try:
+        text = modal.FunctionCall.from_id(call_id).get(timeout=0)
+    except TimeoutError:  # the built-in one
+        return None
+    except exception.FunctionTimeoutError:
+        return Reply(error="Modal ended the job at its time limit.")
+    except (exception.OutputExpiredError, exception.NotFoundError):
+        return Reply(error="The job ended too long ago for Modal to say how.")
+    except (exception.RemoteError, exception.InternalFailure, exception.ExecutionError) as error:
+        reason = str(error).rstrip(".") or "it was cancelled"
+        return Reply(error=f"Modal ended the job: {reason}.")
+    except Exception as error:
+        if isinstance(error, exception.Error) or is_outage(error):
+            raise  # not knowing must never pass for knowing that it ended
+        return Reply(error=f"The container could not start: {explain(error)}.")
+    return records.loads(Reply, text, "The container's reply")

@@ -1,0 +1,178 @@
+"""The functions that run in Modal's containers, where Dagster is not installed."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+import modal
+
+import training_code.recipes  # noqa: F401  (a job's recipe is decoded by its kind)
+from modal_resources.backend import Launch
+from modal_resources.cloud.account import UnreachableError, patient
+from modal_resources.cloud.board import Board
+from modal_resources.cloud.calls import POLL_S, answer
+from modal_resources.cloud.compile_cache import CompileCache
+from modal_resources.cloud.orders import Order, Progress, Receipt
+from modal_resources.cloud.relay import Relay
+from modal_resources.cloud.store import ModalStore
+from modal_resources.supervisor import RAY_DASHBOARD_PORT, Node, supervise
+from training_code import layout, records
+from training_code.data import hashes, sources
+from training_code.errors import SpeedrunError
+from training_code.events import EventWriter
+from training_code.results import Result
+
+DATA_CACHE = layout.DATA / hashes.CACHE
+_OTHERS_COMMIT_S = 15.0
+
+
+def train(ticket_id: str, launch: str) -> str:
+    return answer(ticket_id, lambda notes: _train(notes, records.loads(Launch, launch, "The job")))
+
+
+def prepare(ticket_id: str, order: str) -> str:
+    return answer(ticket_id, lambda notes: _prepare(notes, records.loads(Order, order, "The job")))
+
+
+def check_gpu(ticket_id: str, _: str) -> str:
+    return answer(ticket_id, _check_gpu)
+
+
+def _train(notes: Board, launch: Launch) -> str:
+    home = _home()
+    node = _place(notes, launch)
+    cache = CompileCache(home)
+    cache.restore()
+    relay = Relay(notes, home, [job.run for job in launch.jobs] if node.rank == 0 else [])
+    try:
+        with relay.running(), _ray_dashboard(launch, node, home) as node:
+            supervise(
+                launch,
+                home,
+                node,
+                stop_requested=relay.stop_requested.is_set,
+                on_result=relay.move_on,
+                cache=cache.folder,
+                poll_s=POLL_S / 2,
+            )
+    finally:  # also on a preemption, which leaves 30 s: the checkpoint first, the cache if it can
+        _commit(*layout.VOLUMES)
+        node.mailbox.put(f"committed-{node.rank}", "yes")
+        if node.rank == 0:
+            cache.save()
+            _commit(layout.RUNS)
+    if node.rank == 0:
+        _await_commits(node)
+        _vouch_for_results(launch, home)
+    return ""
+
+
+def _place(notes: Board, launch: Launch) -> Node:
+    if launch.hardware.nodes == 1:
+        return Node()
+    cluster = modal.Cluster.from_context()
+    addresses = cluster.container_ips("ipv4" if launch.hardware.launcher == "ray" else "ipv6")
+    # A restart keeps its ticket but has new containers, and must not read the old ones' mail.
+    mailbox = _Mailbox(notes / cluster.container_ids()[0])
+    return Node(rank=cluster.container_rank(), addresses=tuple(addresses), mailbox=mailbox)
+
+
+@dataclass(frozen=True)
+class _Mailbox:
+    """Training goes on through an outage of Modal's API, which the ranks do not need."""
+
+    board: Board
+
+    def get(self, key: str, /) -> str | None:
+        with suppress(UnreachableError):
+            return self.board.get(key)
+        return None
+
+    def put(self, key: str, value: str, /) -> None:
+        with suppress(UnreachableError):
+            self.board.put(key, value)
+
+
+@contextmanager
+def _ray_dashboard(launch: Launch, node: Node, home: Path) -> Iterator[Node]:
+    if not (launch.ray_dashboard and launch.hardware.launcher == "ray" and node.rank == 0):
+        yield node
+        return
+    with modal.forward(RAY_DASHBOARD_PORT) as tunnel:
+        run_dir = home / launch.jobs[0].run.path
+        message = f"Ray's dashboard is public at {tunnel.url}. Anyone who knows that can run code."
+        EventWriter(run_dir / layout.EVENTS).emit("warning", message=message)
+        yield replace(node, dashboard_host="0.0.0.0")
+
+
+def _await_commits(node: Node) -> None:
+    """Modal may end the other nodes as soon as node 0 returns."""
+    deadline = time.monotonic() + _OTHERS_COMMIT_S
+    for rank in range(1, len(node.addresses)):
+        while not node.mailbox.get(f"committed-{rank}") and time.monotonic() < deadline:
+            time.sleep(POLL_S / 10)
+
+
+def _vouch_for_results(launch: Launch, home: Path) -> None:
+    for job in launch.jobs:
+        with suppress(FileNotFoundError, SpeedrunError):  # it only saves a download
+            result = records.read(Result, home / job.run.path / layout.RESULT)
+            _vouch({PurePosixPath(path): file.sha256 for path, file in result.files.items()})
+
+
+def _prepare(notes: Board, order: Order) -> str:
+    root = _home() / layout.DATA
+    source = replace(order.source, files=tuple(str(root / file) for file in order.source.files))
+    reported_at = 0.0
+
+    def report(task: str, done: int, total: int | None) -> None:
+        nonlocal reported_at
+        if time.monotonic() - reported_at > POLL_S:
+            reported_at = time.monotonic()
+            _Mailbox(notes).put("progress", records.dumps(Progress(task, done, total)))
+
+    try:
+        dataset = sources.prepare(source, order.need, root, report)
+    finally:
+        _commit(layout.DATA)
+    folder = layout.DATA / dataset.folder
+    _vouch({folder / file.name: file.sha256 for file in (dataset.val, *dataset.train)})
+    Board().put(order.receipt_key, records.dumps(Receipt(order, dataset)))
+    return records.dumps(dataset)
+
+
+def _check_gpu(notes: Board) -> str:
+    command, report = [sys.executable, "-u", "-m", "training_code.gpu_check"], ""
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as check:
+        for line in check.stdout or ():
+            report += line
+            _Mailbox(notes).put("progress", report)
+    if check.returncode:
+        raise SpeedrunError(report)
+    return report
+
+
+def _home() -> Path:
+    home = Path(os.environ["SPEEDRUN_HOME"])
+    os.environ.setdefault("HF_HUB_CACHE", str(home / DATA_CACHE / "hub"))  # download a model once
+    return home
+
+
+def _commit(*volumes: PurePosixPath) -> None:
+    """Modal's own last commit comes after the reply, when a client may already have looked."""
+    for name in volumes:
+        patient(modal.Volume.from_name(str(name)).commit)()
+
+
+def _vouch(digests: Mapping[PurePosixPath, str]) -> None:
+    store = ModalStore(_home(), Board())
+    for path, sha256 in digests.items():
+        if entry := store.stat(path):
+            store.vouch(entry, sha256)
