@@ -60,6 +60,8 @@ class ModdedRecipe(Recipe):
     kind: ClassVar[str] = "modded"
     app: ClassVar[str] = "modded-nanogpt"
     wandb_project: ClassVar[str] = "modded-nanogpt-run"
+    extras: ClassVar[tuple[str, ...]] = ("flash-attention-3",)
+    cold_compile_s: ClassVar[float] = 420.0
 
     heads: int = 6
     head_dim: int = 128

@@ -1,0 +1,47 @@
+"""Adam with cautious weight decay, which is quadratic in the learning rate."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from training_code.optim.sharding import Bank
+from training_code.runtime import Runtime, to_device
+
+_DECAY = 0.005
+_CPU_COMPILE_ITEMS = 2**16
+"""Compiling for fewer takes a CPU longer than it saves."""
+
+
+class CautiousAdam:
+    """Updates this rank's share of a flat bank, with no master copy."""
+
+    def __init__(
+        self, bank: Bank, runtime: Runtime, *, lr: float, decay: float, betas: tuple[float, float]
+    ) -> None:
+        self.bank, self._device = bank, runtime.device
+        self._lr, self._decay, self._betas = lr, decay, betas
+        self.state = {
+            name: torch.zeros_like(bank.own_weights, dtype=torch.float32)
+            for name in ("mean", "power")
+        }
+        self.state["grad"] = bank.own_grad  # it carries over from a step with no update
+        worthwhile = runtime.on_gpu or len(bank.own_weights) >= _CPU_COMPILE_ITEMS
+        self._update = runtime.compile(_update) if worthwhile else _update
+
+    def step(self, lr_factor: float, count: int) -> None:
+        """`count` is the number of updates, this one included."""
+        lr, (beta1, beta2) = self._lr * lr_factor, self._betas
+        corrected = lr * math.sqrt(1 - beta2**count) / (1 - beta1**count)
+        rates = torch.tensor((corrected, lr**2 * _DECAY * self._decay, 1 - beta1, 1 - beta2))
+        self._update(self.bank.own_weights, to_device(rates, self._device), **self.state)
+
+
+def _update(weights: Tensor, rates: Tensor, *, grad: Tensor, mean: Tensor, power: Tensor) -> None:
+    step_size, decay, mean_rate, power_rate = rates
+    mean.lerp_(grad.float(), mean_rate)
+    power.lerp_(grad.float().square(), power_rate)
+    grad.zero_()
+    delta, old = step_size * mean / (power.sqrt() + 1e-10), weights.float()
+    # The strict sign test spares the rows of a table that have never had a gradient.
+    weights.copy_(old - delta - decay * old * (delta * old > 0))
