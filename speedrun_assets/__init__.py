@@ -1,1 +1,20 @@
-"""What exists: the Dagster assets and the command line."""
+"""What exists: the Dagster assets and the command line. Dagster loads `defs` from here."""
+
+import functools
+from typing import Any
+
+
+# Built on demand, so that the command line starts without Dagster and can report a bad setting.
+@functools.cache
+def __getattr__(name: str) -> Any:
+    if name != "defs":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from modal_resources.resource import SpeedrunResource
+    from speedrun_assets.catalog import Catalog
+    from speedrun_assets.definitions import build_definitions
+
+    return build_definitions(Catalog.load(), SpeedrunResource.from_env())
+
+
+def __dir__() -> list[str]:
+    return ["defs"]

@@ -90,8 +90,10 @@ class WritingJournal(Journal):
 
     def close(self) -> None:
         self._thread.shutdown()
-        self.wandb_url = self._tracker.url
         self._tracker.close()
+        self.wandb_url = self._tracker.url
+        if self._tracker.problem:
+            self._events.emit("warning", message=self._tracker.problem)
 
     def _submit(self, task: Callable[[], None]) -> None:
         def unless_failed() -> None:

@@ -17,11 +17,12 @@ from training_code.files import Digest
 from training_code.jobs import TrainJob
 from training_code.journal import Journal, WritingJournal
 from training_code.ledger import read_ledger
-from training_code.profiling import profiled, trace_files
+from training_code.profiling import profiled
 from training_code.recipes.base import TARGET_LOSS
 from training_code.results import Point, TrainResult
 from training_code.resuming import restore
 from training_code.runtime import Runtime
+from training_code.trace_format import trace_files
 from training_code.trainers import build_trainer
 from training_code.trainers.base import State, Trainer
 
@@ -94,7 +95,9 @@ class _Training:
         with profiling as profiler_step:
             while True:
                 self._update()
-                profiler_step()
+                if self.recipe.always_profiled:
+                    self.clock.stop()  # starting and stopping the profiler is not an update
+                    profiler_step()
 
                 last = progress.step == self.recipe.total_steps
                 if last or progress.step % self.recipe.val_every == 0:

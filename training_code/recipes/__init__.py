@@ -1,5 +1,8 @@
-"""The built-in experiments, by asset name. Nothing here imports torch."""
+"""The built-in experiments, by asset name. Nothing in this package imports torch."""
 
+from training_code.recipes.ddp_basic import DDP_BASIC
 from training_code.recipes.experiment import Experiment
+from training_code.recipes.ladder_steps import LADDER
+from training_code.recipes.modded_record import MODDED
 
-EXPERIMENTS: dict[str, Experiment] = {}
+EXPERIMENTS: dict[str, Experiment] = {e.name: e for e in (*LADDER, MODDED, DDP_BASIC)}

@@ -1,0 +1,104 @@
+"""Seeing a job through: submitting it, following it, and answering an interruption."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from dagster import DagsterExecutionInterruptedError
+
+from modal_resources.backend import Backend, Launch
+from modal_resources.reporting import Reporter
+from modal_resources.runs import Runs
+from training_code.errors import SpeedrunError
+from training_code.layout import RunId
+
+_QUEUE_POLL_S = 10.0
+
+
+def live_runs(backend: Backend) -> list[RunId]:
+    unfinished = (run.id for run in Runs(backend.store).all() if run.result is None)
+    return [run for run in unfinished if backend.is_live(run)]
+
+
+def require_result(backend: Backend, run: RunId) -> None:
+    """Raise with the job's own account of why it left none."""
+    opened = Runs(backend.store).open(run)
+    if opened.result is None:
+        raise SpeedrunError(f"{run} has no result. {opened.problem or backend.ending(run).message}")
+
+
+@dataclass
+class Dispatch:
+    """Of runs that share a job."""
+
+    backend: Backend
+    runs: Sequence[RunId]
+    usd_per_s: float
+    """Zero on this machine, where an interruption stops the job without asking."""
+    reporter: Reporter
+
+    def __post_init__(self) -> None:
+        self._current = self.runs[0]
+
+    def launch(self, launch: Launch) -> None:
+        with self._answering_interruptions():
+            if not self.backend.submit(launch):
+                self.reporter.say(f"{self._current} has just been started elsewhere. Attaching.")
+            self._follow()
+
+    def attach(self) -> None:
+        with self._answering_interruptions():
+            self._follow()
+
+    def await_turn(self, max_jobs: int) -> None:
+        """Refuse a second cloud job for one asset, and wait while too many others run."""
+        assets, announced = {run.asset for run in self.runs}, False
+        while not set(live := live_runs(self.backend)) & set(self.runs):
+            if rival := next((run for run in live if run.asset in assets), None):
+                raise SpeedrunError(
+                    f"{rival.asset} already has a job on Modal, with other settings or code. "
+                    + _attach_or_cancel(rival)
+                )
+            jobs = {self.backend.link(run) or run for run in live}
+            if len(jobs) < max_jobs:
+                return
+            if not announced:
+                self.reporter.say(
+                    f"Waiting: {len(jobs)} jobs run on Modal, and max_cloud_jobs is {max_jobs}."
+                )
+                announced = True
+            time.sleep(_QUEUE_POLL_S)
+
+    def _follow(self) -> None:
+        if link := self.backend.link(self._current):
+            self.reporter.say(f"The job's page: {link}")
+        for run in self.runs:
+            self._current = run
+            for batch in self.backend.follow(run):
+                for event in batch:
+                    self.reporter.event(run, event)
+            require_result(self.backend, run)
+
+    @contextmanager
+    def _answering_interruptions(self) -> Iterator[None]:
+        try:
+            yield
+        except (KeyboardInterrupt, DagsterExecutionInterruptedError):
+            run, say, usd_per_hour = self._current, self.reporter.say, 3600 * self.usd_per_s
+            if usd_per_hour and not self.reporter.wants_to_cancel(run, usd_per_hour):
+                message = f"{run} keeps running on Modal, at about ${usd_per_hour:.2f} an hour. "
+                say(message + _attach_or_cancel(run), warning=True)
+            else:
+                say(f"Stopping {run}, with a checkpoint if it has begun to train.")
+                self.backend.cancel(run)
+                step = Runs(self.backend.store).checkpoint_step(run) or 0
+                say(f"Stopped. The same command continues from step {step}.", warning=True)
+            raise
+
+
+def _attach_or_cancel(run: RunId) -> str:
+    return (
+        f"Attach with `speedrun attach {run.name} --target modal`, "
+        f"or stop it with `speedrun cancel {run.name} --target modal`."
+    )

@@ -1,0 +1,222 @@
+"""What the resource hands to assets: it plans runs, holds them to the cap and sees them done."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from modal_resources import prices
+from modal_resources.backend import Backend, Launch, Store
+from modal_resources.dispatch import Dispatch
+from modal_resources.estimates import estimate_duration, setup_s
+from modal_resources.hardware import Hardware
+from modal_resources.local import LocalBackend
+from modal_resources.orders import Order, Subject, environment_for, place_order
+from modal_resources.planning import Decision, Planner
+from modal_resources.reporting import Reporter
+from modal_resources.resource import SpeedrunResource
+from modal_resources.runs import Runs, Trained
+from training_code import layout, records
+from training_code.data.spec import Dataset, Need, Source
+from training_code.errors import SpeedrunError
+from training_code.files import short_hash
+from training_code.jobs import Job, TraceJob, TrainJob
+from training_code.layout import RunId
+from training_code.recipes.base import Recipe
+from training_code.results import TrainResult
+
+
+@dataclass(frozen=True)
+class Plan:
+    order: Order
+    decision: Decision
+    seconds: float | None = 0.0
+    """Still to run. None if there is nothing to go by."""
+    cost_usd: float = 0.0
+    """Still to pay."""
+    spent_usd: float = 0.0
+    """By its earlier attempts, which count towards the cap too."""
+    basis: str = "nothing to run"
+
+    def describe(self) -> str:
+        decision = self.decision
+        verb = f"resume from step {decision.from_step}" if decision.from_step else decision.action
+        if not decision.launches:
+            return f"{decision.run}: {verb}."
+        time_ = "" if self.seconds is None else f"about {self.seconds / 60:.1f} min, "
+        cost = _dollars(self.cost_usd)
+        basis = "" if self.seconds is None else f", going by {self.basis}"
+        return f"{decision.run}: {verb} on {self.order.hardware}; {time_}{cost}{basis}."
+
+
+class Lab:
+    """Lives as long as one Dagster run, and so knows what that run has spent."""
+
+    def __init__(self, settings: SpeedrunResource) -> None:
+        self.settings = settings
+        self.spent_usd = 0.0
+        self.admitted = False
+        """Whether the run's whole selection has been checked."""
+
+    @functools.cached_property
+    def backend(self) -> Backend:
+        if self.settings.target == "local":
+            return LocalBackend(self.settings.home_path)
+        from modal_resources.cloud.backend import ModalBackend
+
+        return ModalBackend(self.settings.home_path)
+
+    @property
+    def store(self) -> Store:
+        return self.backend.store
+
+    @property
+    def runs(self) -> Runs:
+        return Runs(self.store)
+
+    def orders(self, subject: Subject) -> list[Order]:
+        """One for each seed that the settings ask for."""
+        self.settings.check()
+        first = place_order(subject, self.settings)
+        return [first.with_seed(first.seed + index) for index in range(self.settings.runs)]
+
+    def plan(self, orders: Sequence[Order], *, offline: bool = False) -> list[Plan]:
+        """For a series. Offline, the store is not consulted, and is taken to be empty."""
+        plans: list[Plan] = []
+        for order in orders:
+            first = RunId(order.subject.name, order.fingerprint)
+            decision = Decision("start", first) if offline else self._decide(first, order)
+            warm = any(p.decision.launches and p.order.work == order.work for p in plans)
+            plans.append(self._price(order, decision, None if offline else self.runs, warm))
+        return plans
+
+    def prepare(self, source: Source, need: Need, reporter: Reporter) -> Dataset:
+        return self.backend.prepare(source, need, reporter.progress)
+
+    def carry_out(self, plans: Sequence[Plan], reporter: Reporter) -> list[Trained]:
+        """See a series through, in one launch, and return its runs in order."""
+        for plan in plans:
+            reporter.say(plan.describe())
+            for note in plan.decision.notes:
+                reporter.say(note, warning=True)
+        attached = [plan for plan in plans if plan.decision.action == "attach"]
+        if attached:
+            runs = [plan.decision.run for plan in attached]
+            self._dispatch(runs, attached[0].order.hardware, reporter).attach()
+        if due := [plan for plan in plans if plan.decision.launches]:
+            self._launch(self._series(due, reporter), reporter)
+        return [self._trained(plan.decision.run) for plan in plans]
+
+    def trace(self, trained: Trained, reporter: Reporter) -> None:
+        """Run a short profiled job from a finished run, on the hardware that trained it."""
+        job = trained.job
+        assert isinstance(job, TrainJob)
+        hardware = records.decode(Hardware, job.placement, "placement")
+        first = RunId(f"{trained.id.asset}_traces", short_hash(trained.id.name))
+        run = (decision := self._planner.decide(first, force=True)).run
+        if not decision.launches:
+            self._dispatch([run], hardware, reporter).attach()
+            return
+        cost_usd = self.trace_cost_usd(job.recipe, hardware)
+        self.require_budget(cost_usd, "Profiling")
+        reporter.say(f"{run}: profile {trained.id} on {hardware}; {_dollars(cost_usd)}.")
+        shared = {field.name: getattr(job, field.name) for field in dataclasses.fields(Job)}
+        trace = TraceJob(**shared | {"run": run}, recipe=job.recipe, of=trained.id)
+        environment = environment_for(job.recipe, self.settings)
+        launch = Launch(
+            jobs=(trace,), hardware=hardware, app=job.recipe.app, environment=environment
+        )
+        self._launch(launch, reporter)
+
+    def trace_cost_usd(self, recipe: Recipe, hardware: Hardware) -> float:
+        return setup_s(recipe) * self.usd_per_s(hardware)
+
+    def usd_per_s(self, hardware: Hardware) -> float:
+        table = self.settings.prices
+        return prices.usd_per_s(hardware, Path(table).expanduser() if table else None)
+
+    def require_budget(self, cost_usd: float, what: str) -> None:
+        cap = self.settings.max_cost_usd
+        if cost_usd and self.spent_usd + cost_usd > cap:
+            spent = f" on top of the ${self.spent_usd:.2f} spent" if self.spent_usd else ""
+            raise SpeedrunError(
+                f"{what} would cost about ${cost_usd:.2f}{spent}, over the cap of ${cap:.2f}, so "
+                "nothing was launched. Select less, or raise max_cost_usd (--max-cost)."
+            )
+
+    @property
+    def _planner(self) -> Planner:
+        return Planner(self.runs, self.backend.is_live)
+
+    def _decide(self, first: RunId, order: Order) -> Decision:
+        decision = self._planner.decide(first, force=self.settings.force)
+        if self.settings.resume:
+            return self._planner.continuing(decision, order, self.settings.resume)
+        return self._planner.with_hints(decision, order)
+
+    def _price(self, order: Order, decision: Decision, runs: Runs | None, warm: bool) -> Plan:
+        if not decision.launches:
+            return Plan(order, decision)
+        duration = estimate_duration(order, runs)
+        usd_per_s = self.usd_per_s(order.hardware)
+        if duration.run_s is None:
+            return Plan(order, decision, seconds=None, basis=duration.basis)
+        left = 1.0
+        if isinstance(recipe := order.work, Recipe):
+            left -= recipe.tokens_after(decision.from_step) / recipe.tokens_after(
+                recipe.total_steps
+            )
+        seconds = duration.setup_s * (not warm) + duration.run_s * left
+        spent_usd = runs.ledger(decision.run).spent_usd if runs else 0.0
+        return Plan(order, decision, seconds, seconds * usd_per_s, spent_usd, duration.basis)
+
+    def _series(self, plans: Sequence[Plan], reporter: Reporter) -> Launch:
+        self.require_budget(
+            sum(p.cost_usd + p.spent_usd for p in plans), plans[0].order.subject.name
+        )
+        jobs = []
+        for plan in plans:
+            order, decision = plan.order, plan.decision
+            data = self.prepare(order.source, order.need, reporter)
+            jobs.append(order.job(decision.run, data, self.settings, decision.continues))
+        first = plans[0].order
+        return Launch(
+            jobs=tuple(jobs), hardware=first.hardware, app=first.app, environment=first.environment
+        )
+
+    def _launch(self, launch: Launch, reporter: Reporter) -> None:
+        settings, runs = self.settings, [job.run for job in launch.jobs]
+        dispatch = self._dispatch(runs, launch.hardware, reporter)
+        launch = dataclasses.replace(
+            launch, timeout_s=settings.timeout_s, ray_dashboard=settings.ray_dashboard
+        )
+        if not dispatch.usd_per_s:
+            dispatch.launch(launch)
+            return
+        dispatch.await_turn(settings.max_cloud_jobs)
+        allowance_usd = settings.max_cost_usd - self.spent_usd
+        try:
+            dispatch.launch(
+                dataclasses.replace(
+                    launch, usd_per_s=dispatch.usd_per_s, max_cost_usd=allowance_usd
+                )
+            )
+        finally:
+            self.spent_usd += sum(self.runs.ledger(run).spent_usd for run in runs)
+
+    def _dispatch(self, runs: Sequence[RunId], hardware: Hardware, reporter: Reporter) -> Dispatch:
+        return Dispatch(self.backend, runs, self.usd_per_s(hardware), reporter)
+
+    def _trained(self, run: RunId) -> Trained:
+        opened = self.runs.open(run)
+        if not (opened.job and isinstance(opened.result, TrainResult)):
+            raise SpeedrunError(
+                f"{self.store.locate(run.path / layout.JOB)} is missing. "
+                "Restore it, or train again with --force."
+            )
+        return Trained(run, opened.job, opened.result)
+
+
+def _dollars(cost_usd: float) -> str:
+    return f"about ${cost_usd:.2f}" if cost_usd else "free"

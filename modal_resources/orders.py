@@ -1,0 +1,159 @@
+"""An order: one run as the settings describe it, checked and fingerprinted."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modal_resources.backend import Environment
+from modal_resources.hardware import Hardware, choose_hardware
+from modal_resources.resource import SpeedrunResource
+from training_code import layout
+from training_code.data import pairs, sources
+from training_code.data.spec import Dataset, Need, Source
+from training_code.errors import SpeedrunError
+from training_code.files import short_hash
+from training_code.fingerprint import code_version, torch_version
+from training_code.jobs import Job, ScriptJob, TrainJob
+from training_code.layout import RunId
+from training_code.recipes.base import Recipe, Scale
+from training_code.recipes.experiment import Experiment
+from training_code.recipes.script import Script
+from training_code.records import encode
+
+Subject = Experiment | Script
+
+_SCRIPT_APP = "modded-nanogpt"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    subject: Subject
+    work: Recipe | Script
+    """A recipe resolved and fitted to the hardware, or the script itself."""
+    scale: Scale
+    seed: int
+    source: Source
+    hardware: Hardware
+    environment: Environment
+
+    @property
+    def app(self) -> str:
+        return self.work.app if isinstance(self.work, Recipe) else _SCRIPT_APP
+
+    @property
+    def need(self) -> Need:
+        return self.work.need()
+
+    @property
+    def code_version(self) -> str:
+        return code_version_of(self.work)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of what decides the result. The hardware does, because time is a result."""
+        work = self.work
+        return short_hash(
+            {
+                "work": encode(work) if isinstance(work, Recipe) else None,
+                "code": self.code_version,
+                "scale": self.scale,
+                "seed": self.seed,
+                "data": self.source.version,
+                "torch": torch_version(),
+                "image": self.environment.dockerfile,
+                "hardware": [self.hardware.device, self.hardware.procs, self.hardware.nodes],
+            }
+        )
+
+    def with_seed(self, seed: int) -> "Order":
+        return dataclasses.replace(self, seed=seed)
+
+    def job(
+        self, run: RunId, data: Dataset, settings: SpeedrunResource, continues: RunId | None
+    ) -> Job:
+        common: dict[str, Any] = {
+            "run": run,
+            "scale": self.scale,
+            "data": data,
+            "hardware": str(self.hardware),
+            "placement": encode(self.hardware),
+            "code_version": self.code_version,
+            "seed": self.seed,
+            "notes": settings.notes,
+        }
+        if isinstance(work := self.work, Script):
+            return ScriptJob(**common, script=work.script, files=work.files, args=work.args)
+        every = settings.checkpoint_every
+        return TrainJob(**common, recipe=work, checkpoint_every=every, continues=continues)
+
+
+def place_order(subject: Subject, settings: SpeedrunResource) -> Order:
+    """Refuses whatever is wrong and can be known without the network."""
+    scale = settings.chosen_scale
+    work: Recipe | Script
+    if isinstance(subject, Script):
+        if settings.overrides:
+            raise SpeedrunError(f"{subject.name} is a script, which has no fields to --set.")
+        work, hardware = subject, _hardware(settings, subject.gpu, cpu_ranks=1)
+    else:
+        recipe = subject.resolve(scale, settings.overrides)
+        hardware = _hardware(settings, recipe.default_gpu, recipe.default_cpu_ranks)
+        work = recipe.fitted(hardware.ranks, hardware.memory_gib)
+    reads_pairs = isinstance(work, Recipe) and not work.language_model
+    return Order(
+        subject=subject,
+        work=work,
+        scale=scale,
+        seed=settings.seed,
+        source=pairs_source(settings) if reads_pairs else shards_source(settings),
+        hardware=hardware,
+        environment=environment_for(work, settings),
+    )
+
+
+def shards_source(settings: SpeedrunResource) -> Source:
+    root = settings.home_path / layout.DATA
+    return sources.identify(settings.chosen_data, root, shard_tokens=settings.shard_tokens)
+
+
+def pairs_source(settings: SpeedrunResource) -> Source:
+    return pairs.identify(settings.pairs, settings.chosen_scale, settings.home_path / layout.DATA)
+
+
+def code_version_of(work: Recipe | Script) -> str:
+    if isinstance(work, Recipe):
+        return code_version(work.kind)
+    return short_hash(
+        [work.script, work.files, work.args, work.packages, work.dockerfile, work.train_shards]
+    )
+
+
+def environment_for(work: Recipe | Script, settings: SpeedrunResource) -> Environment:
+    if settings.target == "local":
+        if settings.dockerfile:
+            raise SpeedrunError("dockerfile builds Modal's image. Add --target modal, or drop it.")
+        return Environment()
+    dockerfile = _read_dockerfile(settings.dockerfile) if settings.dockerfile else None
+    if isinstance(work, Script):
+        return Environment(packages=work.packages, dockerfile=dockerfile or work.dockerfile)
+    return Environment(extras=work.extras, dockerfile=dockerfile)
+
+
+def _read_dockerfile(path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SpeedrunError(f"Cannot read the dockerfile: {error}. Name a text file.") from None
+
+
+def _hardware(settings: SpeedrunResource, gpu: str, cpu_ranks: int) -> Hardware:
+    return choose_hardware(
+        target=settings.target,
+        gpu=settings.gpu,
+        procs=settings.procs,
+        nodes=settings.nodes,
+        launcher=settings.launcher,
+        default_gpu=gpu,
+        default_cpu_ranks=cpu_ranks,
+    )

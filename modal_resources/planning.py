@@ -1,0 +1,125 @@
+"""The one rule. Finished: reuse. Running: attach. Interrupted: resume. Otherwise: start."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from modal_resources.orders import Order
+from modal_resources.runs import Run, Runs
+from training_code.errors import SpeedrunError, unknown
+from training_code.jobs import TrainJob
+from training_code.layout import RunId
+from training_code.recipes.base import Recipe
+
+Action = Literal["reuse", "attach", "resume", "start"]
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    run: RunId
+    from_step: int = 0
+    continues: RunId | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def launches(self) -> bool:
+        return self.action in ("resume", "start")
+
+
+class Planner:
+    """Decides from what a store holds. It changes nothing."""
+
+    def __init__(self, runs: Runs, is_live: Callable[[RunId], bool]) -> None:
+        self._runs, self._is_live = runs, is_live
+
+    def decide(self, first: RunId, *, force: bool = False) -> Decision:
+        """For the fingerprint whose first take is `first`."""
+        ids = [run for run in self._runs.ids(first.asset) if run.fingerprint == first.fingerprint]
+        takes = [self._runs.open(run) for run in ids] or [Run(first)]
+        notes = []
+        for take in () if force else reversed(takes):
+            damage = self._runs.damage(take.result) if take.result else take.problem
+            if take.result and not damage:
+                return Decision("reuse", take.id)
+            if damage:
+                notes.append(f"{take.id} cannot be reused: {damage}")
+
+        latest = takes[-1]
+        if latest.result is None and self._is_live(latest.id):
+            return Decision("attach", latest.id)
+        # A forced take that was interrupted continues, as any other run does.
+        discard = force and latest.id.take == 1 and latest.job is not None
+        if latest.result is None and latest.problem is None and not discard:
+            continues = latest.job.continues if isinstance(latest.job, TrainJob) else None
+            return self._from_checkpoint(latest.id, continues, notes)
+
+        following = dataclasses.replace(first, take=latest.id.take + 1)
+        if self._is_live(following):
+            return Decision("attach", following)
+        salvage = latest.id if latest.job and not force else None
+        return self._from_checkpoint(following, salvage, notes)
+
+    def continuing(self, decision: Decision, order: Order, name: str) -> Decision:
+        """The decision when the user names an interrupted run, with `--resume`."""
+        known = {run.name: run for run in self._runs.ids(decision.run.asset)}
+        if not known:
+            raise SpeedrunError(f"{decision.run.asset} has no run to resume. Leave out --resume.")
+        if name not in known:
+            raise unknown(f"run of {decision.run.asset}", name, known)
+        earlier = self._runs.open(known[name])
+        if earlier.id == decision.run or not decision.launches:
+            return decision
+        if obstacle := self._obstacle(earlier, order):
+            raise SpeedrunError(f"Cannot resume {earlier.id}: {obstacle}.")
+        if decision.from_step and decision.continues != earlier.id:
+            return decision  # it has checkpoints of its own, which come first
+        return self._from_checkpoint(decision.run, earlier.id, decision.notes)
+
+    def with_hints(self, decision: Decision, order: Order) -> Decision:
+        """Before starting from nothing, point out work that other code or hardware left."""
+        if decision.action != "start":
+            return decision
+        hints = [
+            f"{run.id} was interrupted on other code or hardware. "
+            f"To continue it instead, add --resume {run.id.name}"
+            for run in self._runs.all(decision.run.asset)
+            if run.id.fingerprint != decision.run.fingerprint and not self._obstacle(run, order)
+        ]
+        return dataclasses.replace(decision, notes=(*decision.notes, *hints))
+
+    def _from_checkpoint(
+        self, run: RunId, continues: RunId | None, notes: Sequence[str]
+    ) -> Decision:
+        step = self._runs.checkpoint_step(run) or (
+            continues and self._runs.checkpoint_step(continues)
+        )
+        if not step:
+            return Decision("start", run, notes=tuple(notes))
+        return Decision("resume", run, step, continues, tuple(notes))
+
+    def _obstacle(self, earlier: Run, order: Order) -> str | None:
+        """Why `order` cannot continue `earlier`, if it cannot."""
+        job, recipe = earlier.job, order.work
+        if not (isinstance(job, TrainJob) and isinstance(recipe, Recipe)):
+            return earlier.problem or "it has no checkpoint. Leave out --resume to start anew"
+        if earlier.result:
+            return "it is finished. Leave out --resume to train on this hardware from the start"
+        free = (*recipe.splitting_fields, "compile")
+        changed = {k: was for k, (was, _) in recipe.difference(job.recipe).items() if k not in free}
+        if job.scale != order.scale:
+            return f"it is at another scale. Add --scale {job.scale}"
+        if changed:
+            return "its recipe differs. Add " + " ".join(
+                f"--set {k}={v}" for k, v in changed.items()
+            )
+        if job.data.version != order.source.version:
+            return f"it trained on other data. Use {job.data.name} as it was then"
+        if job.seed != order.seed:
+            return f"it has another seed. Add --seed {job.seed}"
+        if self._is_live(earlier.id):
+            return f"it is still running. Stop it with `speedrun cancel {earlier.id.name}`"
+        if not self._runs.checkpoint_step(earlier.id):
+            return "it has no checkpoint. Leave out --resume to start anew"
+        return None

@@ -1,0 +1,50 @@
+"""What can be deleted without losing a result: old checkpoints and caches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from modal_resources.backend import Backend
+from modal_resources.runs import Runs
+from training_code import layout
+from training_code.jobs import TrainJob
+
+
+@dataclass(frozen=True)
+class Prunable:
+    path: PurePosixPath
+    size: int
+    reason: str
+
+
+def find(backend: Backend, *, interrupted: bool) -> list[Prunable]:
+    runs = Runs(backend.store)
+    known = runs.all()
+    live = [run for run in known if run.result is None and backend.is_live(run.id)]
+    in_use = {run.id for run in live}
+    in_use |= {r.job.continues for r in live if isinstance(r.job, TrainJob) and r.job.continues}
+
+    reasons = {} if live else dict.fromkeys(backend.caches(), "a cache")
+    for run in known:
+        if run.id in in_use or run.problem:
+            continue
+        if run.result and not runs.damage(run.result):
+            reasons[run.id.path / layout.CHECKPOINTS] = "checkpoints of a finished run"
+        elif interrupted:
+            reasons[run.id.path / layout.CHECKPOINTS] = "checkpoints of an interrupted run"
+
+    found = []
+    for path, reason in reasons.items():
+        entries = backend.store.entries(path, recursive=True)
+        if size := sum(entry.size for entry in entries if not entry.is_dir):
+            found.append(Prunable(path, size, reason))
+    return found
+
+
+def remove(backend: Backend, agreed: Sequence[Prunable], *, interrupted: bool) -> int:
+    """Returns the bytes freed. It looks again, because a job may have started meanwhile."""
+    paths = {item.path for item in agreed}
+    still = [item for item in find(backend, interrupted=interrupted) if item.path in paths]
+    for item in still:
+        backend.store.remove(item.path)
+    return sum(item.size for item in still)

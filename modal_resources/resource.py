@@ -1,0 +1,145 @@
+"""The Dagster resource: every setting of a run, typed and described for the launchpad."""
+
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+
+import dagster as dg
+from pydantic import Field
+
+from modal_resources.hardware import MAX_TIMEOUT_S, Launcher, Target, check_timeout
+from training_code.errors import SpeedrunError, unknown
+from training_code.recipes.base import SCALES, Scale
+
+if TYPE_CHECKING:
+    from modal_resources.lab import Lab
+
+_FROM_ENVIRONMENT = ("target", "scale", "data", "pairs", "home", "prices", "hellaswag")
+_CHOICES = {"target": get_args(Target), "scale": SCALES, "launcher": get_args(Launcher)}
+_MINIMA = {
+    "seed": 0,
+    "runs": 1,
+    "checkpoint_every": 1,
+    "shard_tokens": 1,
+    "num_chunks": 1,
+    "hellaswag_rows": 0,
+    "max_cloud_jobs": 1,
+}
+
+
+class SpeedrunResource(dg.ConfigurableResource["Lab"]):
+    """Materializes assets by running torchrun jobs, on this machine or on Modal's GPUs."""
+
+    # What to train
+    scale: Literal["auto", "smoke", "tiny", "full"] = Field(
+        "auto", description="smoke takes seconds, tiny minutes. auto: tiny locally, full on Modal."
+    )
+    overrides: dict[str, Any] = Field(
+        {}, description="Recipe fields to change, as `--set` takes them: {steps: 200}."
+    )
+    seed: int = Field(0, description="Decides the initial weights.")
+    runs: int = Field(1, description="Train this many seeds, from `seed` on, in one job.")
+    notes: str = Field("", description="Kept with the result, and sent to W&B.")
+
+    # On what
+    data: str | None = Field(
+        None,
+        description="builtin, fineweb, fineweb-edu, a path, a glob or an hf:// address. "
+        "Default: fineweb at full scale, else builtin.",
+    )
+    pairs: str | None = Field(
+        None,
+        description="Sentence pairs for ddp_basic: a file or a folder. "
+        "Default: MRPC at full scale, else generated pairs.",
+    )
+    shard_tokens: int | None = Field(None, description="Tokens in each shard of a corpus.")
+    num_chunks: int | None = Field(
+        None, description="Training shards for fineweb_shards to fetch, beyond what runs need."
+    )
+
+    # Where
+    target: Literal["local", "modal"] = Field(
+        "local", description="Where jobs run. Nothing is spent unless this is modal."
+    )
+    home: str = Field(".speedrun", description="The folder for data, runs and traces.")
+    gpu: str | None = Field(None, description="Type and count per node, such as H100:8.")
+    procs: int | None = Field(None, description="Ranks on each node.")
+    nodes: int = Field(1, description="Machines in the cluster. Locally, groups of processes.")
+    launcher: Literal["torchrun", "ray"] = Field(
+        "torchrun", description="What starts the ranks on each node."
+    )
+    ray_dashboard: bool = Field(
+        False, description="Give Ray's dashboard a public address. Anyone with it can run code."
+    )
+    dockerfile: str | None = Field(None, description="A Dockerfile to build Modal's image from.")
+
+    # At what cost
+    max_cost_usd: float = Field(20.0, description="The cap on this whole Dagster run, in dollars.")
+    prices: str | None = Field(None, description="A TOML file of prices, in dollars an hour.")
+    timeout_s: int = Field(MAX_TIMEOUT_S, description="A job checkpoints and stops after this.")
+    max_cloud_jobs: int = Field(2, description="A launch waits while Modal runs this many jobs.")
+
+    # Keeping and repeating work
+    checkpoint_every: int | None = Field(
+        None, description="Updates between checkpoints. Default: 30 s on CPUs, 120 s on GPUs."
+    )
+    resume: str | None = Field(
+        None, description="The fingerprint of an interrupted run to continue here."
+    )
+    force: bool = Field(False, description="Train again, and keep the earlier result.")
+
+    # Afterwards
+    profiler: bool = Field(False, description="Also materialize each trained asset's traces.")
+    hellaswag: str | None = Field(None, description="A HellaSwag file, in place of the hub's.")
+    hellaswag_rows: int | None = Field(
+        None, description="Rows to score, or 0 for none. Default: 16, 200 or 1,000, by scale."
+    )
+
+    @classmethod
+    def from_env(cls, **options: Any) -> Self:
+        """From `SPEEDRUN_*` variables, and from `options`, which win unless they are None."""
+        values: dict[str, Any] = {"home": ".speedrun"}
+        labels = {}
+        for name in _FROM_ENVIRONMENT:
+            if value := os.environ.get(variable := f"SPEEDRUN_{name.upper()}"):
+                values[name], labels[name] = value, variable
+        values["profiler"] = os.environ.get("ENABLE_PROFILER", "").lower() in ("1", "true", "yes")
+        for name, value in options.items():
+            if value is not None:
+                values[name], labels[name] = value, name
+        for name, choices in _CHOICES.items():
+            if values.get(name, choices[0]) not in choices:
+                raise unknown(labels[name], values[name], choices)
+        values["home"] = str(Path(values["home"]).expanduser().absolute())
+        return cls(**values)
+
+    @property
+    def chosen_scale(self) -> Scale:
+        if self.scale != "auto":
+            return self.scale
+        return "full" if self.target == "modal" else "tiny"
+
+    @property
+    def chosen_data(self) -> str:
+        return self.data or ("fineweb" if self.chosen_scale == "full" else "builtin")
+
+    @property
+    def home_path(self) -> Path:
+        return Path(self.home).expanduser().absolute()
+
+    def check(self) -> None:
+        for name, minimum in _MINIMA.items():
+            value = getattr(self, name)
+            if value is not None and not minimum <= value < 2**31:
+                raise SpeedrunError(f"{name} is {value}. Set it from {minimum} to {2**31 - 1}.")
+        if not 0 <= self.max_cost_usd < math.inf:
+            raise SpeedrunError(f"max_cost_usd is {self.max_cost_usd}. Give dollars, 0 or more.")
+        if self.resume and (self.force or self.runs > 1):
+            raise SpeedrunError("resume continues one run. Leave out force and runs.")
+        check_timeout(self.timeout_s)
+
+    def create_resource(self, context: dg.InitResourceContext) -> "Lab":
+        from modal_resources.lab import Lab  # which imports this module
+
+        return Lab(self)

@@ -1,0 +1,116 @@
+"""The runs that a store holds, on either target."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import TypeVar
+
+from modal_resources.backend import Store
+from training_code import events, layout, records
+from training_code.errors import SpeedrunError
+from training_code.jobs import Job
+from training_code.layout import RunId
+from training_code.ledger import Ledger
+from training_code.results import Ending, Result, TrainResult
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Run:
+    id: RunId
+    job: Job | None = None
+    """None until its first attempt has begun."""
+    result: Result | None = None
+    problem: str | None = None
+    """Why its records cannot be read."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A finished run of a recipe or a script."""
+
+    id: RunId
+    job: Job
+    result: TrainResult
+
+
+class Runs:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def ids(self, asset: str | None = None) -> list[RunId]:
+        assets = [asset] if asset else self._folders(layout.RUNS)
+        found = (RunId.parse(a, name) for a in assets for name in self._folders(layout.RUNS / a))
+        return sorted(filter(None, found))
+
+    def open(self, run: RunId) -> Run:
+        """A damaged record is reported in `problem`. One in a newer format raises."""
+        try:
+            job = self._read(Job, run.path / layout.JOB)
+            return Run(run, job, self._read(Result, run.path / layout.RESULT))
+        except records.NewerFormatError:
+            raise
+        except SpeedrunError as error:
+            return Run(run, problem=str(error))
+
+    def all(self, asset: str | None = None) -> list[Run]:
+        """For listings, where one unreadable run must not hide the others."""
+        found = []
+        for run in self.ids(asset):
+            try:
+                found.append(self.open(run))
+            except records.NewerFormatError as error:
+                found.append(Run(run, problem=str(error)))
+        return found
+
+    def trained(self, asset: str | None = None) -> list[Trained]:
+        """Every finished training run, oldest first."""
+        found = [
+            Trained(run.id, run.job, run.result)
+            for run in self.all(asset)
+            if run.job and isinstance(run.result, TrainResult)
+        ]
+        return sorted(found, key=lambda run: run.result.finished_at)
+
+    def damage(self, result: Result) -> str | None:
+        """What has happened to a result's files since it was written, if anything."""
+        for path, digest in result.files.items():
+            try:
+                if self.store.sha256(PurePosixPath(path)) != digest.sha256:
+                    return f"{path} has been altered"
+            except FileNotFoundError:
+                return f"{path} has been deleted"
+        return None
+
+    def checkpoint_step(self, run: RunId) -> int | None:
+        """Of the newest checkpoint with a marker. The job checks its contents on resuming."""
+        entries = self.store.entries(run.path / layout.CHECKPOINTS, recursive=True)
+        names = (entry.path.parent.name for entry in entries if entry.path.name == layout.MARKER)
+        return max((int(name) for name in names if name.isdecimal()), default=None)
+
+    def events(self, run: RunId) -> list[events.Event]:
+        path = run.path / layout.EVENTS
+        try:
+            return events.parse(self.store.read(path), self.store.locate(path))
+        except FileNotFoundError:
+            return []
+
+    def traces(self, run: RunId) -> list[PurePosixPath]:
+        entries = self.store.entries(run.traces)
+        return sorted(e.path for e in entries if e.path.name.endswith((".json", ".json.gz")))
+
+    def ledger(self, run: RunId) -> Ledger:
+        return self._read(Ledger, run.path / layout.LEDGER) or Ledger()
+
+    def ending(self, run: RunId) -> Ending | None:
+        return self._read(Ending, run.path / layout.ENDING)
+
+    def _read(self, cls: type[T], path: PurePosixPath) -> T | None:
+        try:
+            return records.loads(cls, self.store.read(path), self.store.locate(path))
+        except FileNotFoundError:
+            return None
+
+    def _folders(self, path: PurePosixPath) -> list[str]:
+        names = (entry.path.name for entry in self.store.entries(path) if entry.is_dir)
+        return [name for name in names if not name.startswith(".")]

@@ -1,0 +1,1 @@
+"""Factories that make the Dagster assets from the catalog."""

@@ -1,0 +1,73 @@
+"""`leaderboard`, which reads results and starts no training."""
+
+import dagster as dg
+
+from modal_resources.lab import Lab
+from speedrun_assets import markup
+from speedrun_assets.assets.step import LabParam, Step, Steps, typed
+from speedrun_assets.catalog import LEADERBOARD, is_language_model
+from speedrun_assets.leaderboard import board, report
+from training_code.files import publish, short_hash
+from training_code.records import FORMAT
+
+
+def leaderboard_asset(steps: Steps) -> dg.AssetsDefinition:
+    subjects = steps.catalog.subjects
+    trained = [name for name, subject in subjects.items() if is_language_model(subject)]
+    upstream = [*trained, *steps.catalog.comparisons]
+
+    @dg.asset(
+        name=LEADERBOARD,
+        deps=upstream,
+        description="A table and plots of whatever has been trained, and a page to share.",
+        group_name="reports",
+        kinds={"matplotlib"},
+        code_version=str(FORMAT),
+        automation_condition=dg.AutomationCondition.any_deps_updated(),
+    )
+    def materialize(
+        context: dg.AssetExecutionContext, speedrun: LabParam
+    ) -> dg.MaterializeResult[None]:
+        with steps.open(context, speedrun) as step:
+            runs = [run for lab in _labs(step, upstream) for run in lab.runs.trained()]
+            groups = board.group(runs, subjects)
+            pngs = [report.plot(group) for group in groups]
+            page = speedrun.settings.home_path / "leaderboard.html"
+            publish(page, report.as_html(groups, pngs))
+
+            entries = [entry for group in groups for entry in group.entries]
+            figures = {"asset": LEADERBOARD, "entries": len(entries), "report": str(page)}
+            step.display.result(figures, _in_words(groups) + f"\nreport: {page}")
+            images = [
+                f"### {markup.markdown(group.title)}\n\n{markup.markdown_image(png, 'losses')}"
+                for group, png in zip(groups, pngs, strict=True)
+            ]
+            return dg.MaterializeResult(
+                metadata=typed(figures)
+                | {
+                    "table": dg.MetadataValue.md(report.as_markdown(groups)),
+                    "plots": dg.MetadataValue.md("\n\n".join(images) or report.EMPTY),
+                },
+                data_version=dg.DataVersion(short_hash(sorted(str(run.id) for run in runs))),
+            )
+
+    return materialize
+
+
+def _labs(step: Step, upstream: list[str]) -> list[Lab]:
+    """The chosen target, and the other one too if a recorded result came from there."""
+    latest = step.context.instance.get_latest_materialization_events(map(dg.AssetKey, upstream))
+    recorded = (e.asset_materialization for e in latest.values() if e)
+    targets = {m.metadata["target"].value for m in recorded if m and "target" in m.metadata}
+    settings = step.lab.settings
+    others = targets - {settings.target}
+    return [step.lab, *(Lab(settings.model_copy(update={"target": t})) for t in others)]
+
+
+def _in_words(groups: list[board.Group]) -> str:
+    lines = []
+    for group in groups:
+        width = max(len(entry.name) for entry in group.entries)
+        lines.append(group.title)
+        lines += [f"  {e.name:{width}}  {e.val_loss:.4f}  {e.time_s:,.1f} s" for e in group.entries]
+    return "\n".join(lines) or report.EMPTY

@@ -1,0 +1,146 @@
+"""Asset checks. One that does not apply says so, and does not pass."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+import dagster as dg
+
+from modal_resources.lab import Plan
+from modal_resources.orders import Subject
+from modal_resources.runs import Runs, Trained
+from speedrun_assets.summary import aims_at_target
+from training_code import layout
+from training_code.data.spec import Dataset
+from training_code.jobs import TrainJob
+from training_code.recipes.experiment import Experiment
+
+FINAL_TOLERANCE = 0.01
+CURVE_TOLERANCE = 0.1
+"""Wider, because early losses fall fast and differ more between seeds."""
+RELOAD_TOLERANCE = 1e-4
+DRIFT_TIME_SHARE = 0.1
+DRIFT_LOSS = 0.01
+
+
+@dataclass(frozen=True)
+class Finding:
+    passed: bool | None
+    """None if the check does not apply."""
+    description: str
+
+
+Check = Callable[[Trained, Subject, Runs], Finding]
+
+
+def loss_fell(run: Trained, subject: Subject, runs: Runs) -> Finding:
+    """The validation loss is finite, and ends below where it began."""
+    losses = [point.val_loss for point in run.result.curve]
+    if len(losses) < 2:
+        return Finding(None, "the run validated only once.")
+    fell = all(map(math.isfinite, losses)) and losses[-1] < losses[0]
+    return Finding(fell, f"The validation loss went from {losses[0]:.4f} to {losses[-1]:.4f}.")
+
+
+def checkpoint_loads(run: Trained, subject: Subject, runs: Runs) -> Finding:
+    """The saved weights are unaltered, and gave the recorded loss when the job loaded them."""
+    recorded, reloaded = run.result.final.val_loss, run.result.reloaded_val_loss
+    if reloaded is None:
+        return Finding(None, "a script keeps its own checkpoints.")
+    if damage := runs.damage(run.result):
+        return Finding(False, f"{damage}. Materialize the asset again.")
+    return Finding(
+        abs(reloaded - recorded) <= RELOAD_TOLERANCE,
+        f"The saved weights give {reloaded:.6f}, and the run recorded {recorded:.6f}.",
+    )
+
+
+def matches_published(run: Trained, subject: Subject, runs: Runs) -> Finding:
+    """A full-scale FineWeb run follows the published curve, and ends within 0.01 of it."""
+    assert isinstance(subject, Experiment) and subject.published and isinstance(run.job, TrainJob)
+    if not aims_at_target(run):
+        return Finding(None, "only a full-scale run on FineWeb has a published curve.")
+    recipe, published = run.job.recipe, subject.published
+    harmless = {*recipe.splitting_fields, "compile", "precision", "val_every"}
+    if changed := sorted(recipe.difference(subject.recipe).keys() - harmless):
+        return Finding(None, f"this run changed {', '.join(changed)}.")
+
+    ours = {point.step: point.val_loss for point in run.result.curve}
+    widest = max(abs(ours[step] - loss) for step, loss in published.curve if step in ours)
+    gap = run.result.final.val_loss - published.val_loss
+    description = (
+        f"It ends {gap:+.4f} from the published {published.val_loss}, "
+        f"and strays at most {widest:.4f} on the way."
+    )
+    if not published.same_validation:
+        return Finding(None, f"the published run validated on other tokens. {description}")
+    return Finding(abs(gap) <= FINAL_TOLERANCE and widest <= CURVE_TOLERANCE, description)
+
+
+FOR_EVERY_RUN: tuple[Check, ...] = (loss_fell, checkpoint_loads)
+
+
+def checks_for(subject: Subject) -> tuple[Check, ...]:
+    published = isinstance(subject, Experiment) and subject.published
+    return (*FOR_EVERY_RUN, matches_published) if published else FOR_EVERY_RUN
+
+
+def run_checks(
+    checks: Sequence[Check], plans: Sequence[Plan], series: Sequence[Trained], runs: Runs
+) -> list[dg.AssetCheckResult]:
+    cases = [(run, plan.order.subject) for plan, run in zip(plans, series, strict=True)]
+    return [check_result(check, [check(*case, runs) for case in cases]) for check in checks]
+
+
+def files_intact(data: Dataset, runs: Runs) -> Finding:
+    """Every file still has the hash that it had when it was prepared."""
+    files, bad = (data.val, *data.train), []
+    for file in files:
+        try:
+            if runs.store.sha256(layout.DATA / data.folder / file.name) != file.sha256:
+                bad.append(file.name)
+        except FileNotFoundError:
+            bad.append(file.name)
+    if bad:
+        return Finding(False, f"Changed or missing: {', '.join(bad)}. Delete them, and try again.")
+    return Finding(True, f"All {len(files)} files match their hashes.")
+
+
+def drift(run: Trained, history: Sequence[Trained]) -> list[str]:
+    """How a rerun departs from the earlier runs of its recipe, data and hardware, if it does."""
+    earlier = [h.result.final for h in history if h.id != run.id and _setup(h) == _setup(run)]
+    if not earlier:
+        return []
+    final, found = run.result.final, []
+    time_s = median(point.train_time_s for point in earlier)
+    if abs(final.train_time_s - time_s) > DRIFT_TIME_SHARE * time_s:
+        found.append(f"The time drifted to {final.train_time_s:.1f} s from {time_s:.1f} s.")
+    loss = median(point.val_loss for point in earlier)
+    if abs(final.val_loss - loss) > DRIFT_LOSS:
+        found.append(f"The loss drifted to {final.val_loss:.4f} from {loss:.4f}.")
+    return found
+
+
+def _setup(run: Trained) -> object:
+    """Without our code's version and torch's, whose effects a rerun is there to catch."""
+    job = run.job
+    work = job.recipe if isinstance(job, TrainJob) else job.code_version
+    return work, job.seed, job.data.version, job.hardware
+
+
+def check_spec(check: Callable[..., Finding], asset: str) -> dg.AssetCheckSpec:
+    return dg.AssetCheckSpec(check.__name__, asset=asset, description=check.__doc__)
+
+
+def check_result(check: Callable[..., Finding], findings: Sequence[Finding]) -> dg.AssetCheckResult:
+    """The worst of a series' findings."""
+    worst = min(findings, key=lambda finding: (False, None, True).index(finding.passed))
+    applies = worst.passed is not None
+    return dg.AssetCheckResult(
+        check_name=check.__name__,
+        passed=bool(worst.passed),
+        severity=dg.AssetCheckSeverity.ERROR if applies else dg.AssetCheckSeverity.WARN,
+        description=worst.description if applies else f"Does not apply: {worst.description}",
+        metadata={"applies": applies},
+    )

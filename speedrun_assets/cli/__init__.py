@@ -1,0 +1,32 @@
+"""`speedrun`: a thin convenience over the Dagster assets, with flags and a progress bar."""
+
+import sys
+
+import typer
+
+from speedrun_assets.cli import manage, materialize, output, plan
+from speedrun_assets.cli.options import with_run_options
+from training_code.errors import SpeedrunError, explain
+
+app = typer.Typer(
+    help="A lab for the NanoGPT speedrun. Start with: speedrun run tyler_step_3",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("run")(with_run_options(materialize.run))
+app.command("plan")(with_run_options(plan.plan))
+app.command()(materialize.data)
+app.command()(manage.ls)
+app.command()(manage.attach)
+app.command()(manage.cancel)
+app.command()(manage.prune)
+app.command()(materialize.ui)
+
+
+def main() -> None:
+    try:
+        app(prog_name="speedrun")
+    except (SpeedrunError, OSError) as error:
+        output.complain(explain(error))
+        sys.exit(1)

@@ -1,0 +1,127 @@
+"""`speedrun run`, `data` and `ui`: the same assets and the same instance as Dagster's commands."""
+
+import os
+import signal
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from speedrun_assets.cli import output
+from speedrun_assets.cli.options import DataOption, ScaleOption, ShardTokensOption
+from speedrun_assets.cli.terminal import Terminal
+from speedrun_assets.instance import dagster_home
+
+if TYPE_CHECKING:
+    import dagster as dg
+
+    from modal_resources.resource import SpeedrunResource
+    from speedrun_assets.catalog import Catalog
+
+
+def run(assets: list[str], options: dict[str, Any], as_json: bool) -> None:
+    """Materialize assets: reuse, attach to, resume or start each one's job."""
+    import dagster as dg
+    from dagster._core.instance.ref import InstanceRef
+
+    from speedrun_assets.definitions import build_definitions
+
+    catalog, selection, settings = select(assets, options)
+    # Dagster would otherwise take over this process's output, and the progress bar with it.
+    no_capture = {
+        "module": "dagster._core.storage.noop_compute_log_manager",
+        "class": "NoOpComputeLogManager",
+    }
+    folder = str(dagster_home(settings.home_path))
+    reference = InstanceRef.from_dir(folder, overrides={"compute_logs": no_capture})
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    with (
+        closing(Terminal(as_json=as_json)) as terminal,
+        dg.DagsterInstance.from_ref(reference) as instance,
+    ):
+        job = build_definitions(catalog, settings, terminal).resolve_implicit_global_asset_job_def()
+        result = job.execute_in_process(
+            instance=instance,
+            asset_selection=[dg.AssetKey(name) for name in selection],
+            run_config={"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}},
+            raise_on_error=False,
+        )
+    _exit_as(result)
+
+
+def select(
+    assets: list[str], options: dict[str, Any]
+) -> tuple["Catalog", list[str], "SpeedrunResource"]:
+    """What a command line asks for."""
+    from modal_resources.resource import SpeedrunResource
+    from speedrun_assets.catalog import PAIRS, Catalog, is_language_model
+
+    catalog = Catalog.load()
+    selection = catalog.select(assets)
+    on_pairs = {PAIRS} | {
+        name + suffix
+        for name, experiment in catalog.experiments.items()
+        for suffix in ("", "_traces")
+        if not is_language_model(experiment)
+    }
+    if on_pairs.issuperset(selection) and not options.get("pairs"):
+        options = options | {"pairs": options.get("data")}
+    settings = SpeedrunResource.from_env(**options)
+    settings.check()
+    if settings.profiler:
+        traced = [name for name, of in catalog.traces.items() if of.name in selection]
+        selection = catalog.select(selection + traced)
+    return catalog, selection, settings
+
+
+def data(
+    data: DataOption = None,
+    num_chunks: Annotated[int | None, typer.Option(help="Training shards to fetch.")] = None,
+    shard_tokens: ShardTokensOption = None,
+    scale: ScaleOption = None,
+    target: output.TargetOption = None,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Download or tokenize the shards."""
+    options = {"data": data, "num_chunks": num_chunks, "shard_tokens": shard_tokens}
+    run(["fineweb_shards"], options | {"scale": scale, "target": target}, as_json)
+
+
+def ui(
+    port: Annotated[int, typer.Option(help="To listen on, on this machine only.")] = 3000,
+) -> None:
+    """Open Dagster's UI, which shows the runs made from the command line too."""
+    _, _, settings = select([], {})  # a mistake is easier to read here than in the UI's log
+    variables = {
+        "DAGSTER_HOME": str(dagster_home(settings.home_path)),
+        "SPEEDRUN_HOME": str(settings.home_path),
+    }
+    command = ["dagster", "dev", "-m", "speedrun_assets", "-d", str(Path.cwd()), "-p", str(port)]
+    os.execve(sys.executable, [sys.executable, "-P", "-m", *command], os.environ | variables)
+
+
+def _exit_as(result: "dg.ExecuteInProcessResult") -> None:
+    for check in result.get_asset_check_evaluations():
+        if not check.passed and check.severity.value == "ERROR":
+            name = f"{check.asset_key.to_user_string()}: the check {check.check_name}"
+            output.say(f"{name} failed. {check.description}", warning=True)
+    if result.success:
+        return
+    causes = [_cause(event) for event in result.get_step_failure_events()]
+    if None in causes or not causes:
+        raise typer.Exit(130)
+    for cause in dict.fromkeys(filter(None, causes)):
+        output.complain(cause)
+    raise typer.Exit(1)
+
+
+def _cause(event: "dg.DagsterEvent") -> str | None:
+    """Our own message, or a bug's whole traceback. None for an interruption."""
+    failure = event.step_failure_data
+    if failure.user_failure_data:
+        return failure.user_failure_data.description
+    assert failure.error
+    error = failure.error.cause or failure.error
+    return None if "Interrupt" in (error.cls_name or "") else error.to_string()

@@ -1,0 +1,110 @@
+"""`speedrun plan`."""
+
+from typing import TYPE_CHECKING, Any
+
+from speedrun_assets.cli import output
+from speedrun_assets.cli.materialize import select
+from training_code import layout
+from training_code.data import sources
+from training_code.errors import SpeedrunError
+from training_code.recipes.base import Recipe
+
+if TYPE_CHECKING:
+    from modal_resources.lab import Lab, Plan
+
+
+def plan(assets: list[str], options: dict[str, Any], as_json: bool) -> None:
+    """Say what `run` would do and what it would cost. Nothing is started."""
+    from modal_resources.lab import Lab
+    from speedrun_assets.forecast import forecast
+
+    catalog, selection, settings = select(assets, options)
+    lab = Lab(settings)
+    offline = settings.target == "modal" and not _has_credentials()
+    if offline:
+        output.say("Without Modal credentials, this assumes that nothing has run there yet.")
+    expected = forecast(catalog, lab, selection, offline=offline)
+    refusal = None
+    try:
+        lab.require_budget(expected.total_usd, "The selected assets")
+    except SpeedrunError as error:
+        refusal = str(error)
+
+    for name in selection:
+        lines = [_training(name, plan, lab) for plan in expected.plans.get(name, ())]
+        for figures, text in lines or [_other(name, expected.traces_usd.get(name, 0.0))]:
+            if refusal and figures["action"] in ("start", "resume"):
+                figures["action"] = "refuse"
+            output.print_json(figures) if as_json else output.print_text(text)
+    if refusal:
+        output.say(f"Refused. {refusal}", warning=True)
+    elif expected.total_usd:
+        output.say(
+            f"About ${expected.total_usd:.2f} in all. The cap is ${settings.max_cost_usd:.2f}."
+        )
+
+
+def _training(name: str, plan: "Plan", lab: "Lab") -> tuple[dict[str, Any], str]:
+    order = plan.order
+    figures: dict[str, Any] = {
+        "asset": name,
+        "action": plan.decision.action,
+        "run": str(plan.decision.run),
+        "fingerprint": order.fingerprint,
+        "from_step": plan.decision.from_step,
+        "scale": order.scale,
+        "data": order.source.name,
+        "seed": order.seed,
+        "hardware": str(order.hardware),
+        **_work(plan, lab),
+        "estimated_time_s": plan.seconds,
+        "estimated_cost_usd": plan.cost_usd,
+        "estimate_basis": plan.basis,
+        "notes": list(plan.decision.notes),
+    }
+    lines = [plan.describe()]
+    if figures["steps"]:
+        lines.append(
+            "{steps:,} steps and {tokens:,} tokens at {scale} scale on {data}, "
+            "in {grad_accum} micro-batch(es) per rank".format(**figures)
+        )
+    if figures["epochs"] is not None:
+        data = f"{figures['train_shards']} shards are" if figures["train_shards"] else "The data is"
+        lines.append(f"{data} passed over {figures['epochs']:.2g} times")
+    if figures["peak_memory_gib"]:
+        lines.append(f"About {figures['peak_memory_gib']:.0f} GiB of each GPU's memory")
+    return figures, "\n  ".join([*lines, *plan.decision.notes])
+
+
+def _work(plan: "Plan", lab: "Lab") -> dict[str, Any]:
+    """None stands for what is not known before the data is prepared, or the script has run."""
+    order, recipe = plan.order, plan.order.work
+    work: dict[str, Any] = dict.fromkeys(
+        ("steps", "tokens", "epochs", "grad_accum", "peak_memory_gib")
+    )
+    work["train_shards"] = order.need.train_shards
+    if not isinstance(recipe, Recipe):
+        return work
+    work["steps"] = recipe.total_steps
+    work["tokens"] = recipe.tokens_after(recipe.total_steps)
+    work["grad_accum"] = recipe.grad_accum(order.hardware.ranks)
+    if order.hardware.on_gpu:
+        work["peak_memory_gib"] = recipe.peak_memory_gib(order.hardware.ranks)
+    root = lab.settings.home_path / layout.DATA
+    if recipe.language_model and (tokens := sources.pass_tokens(order.source, order.need, root)):
+        work["epochs"] = work["tokens"] / tokens
+    return work
+
+
+def _other(name: str, cost_usd: float) -> tuple[dict[str, Any], str]:
+    unknown = dict.fromkeys(("steps", "tokens", "train_shards", "epochs", "grad_accum"))
+    figures = {"asset": name, "action": "start", **unknown, "estimated_cost_usd": cost_usd}
+    return figures, f"{name}: no training; " + (
+        f"about ${cost_usd:.2f}." if cost_usd else "no GPU."
+    )
+
+
+def _has_credentials() -> bool:
+    from modal_resources.cloud.account import has_credentials
+
+    return has_credentials()

@@ -1,0 +1,80 @@
+"""Progress bars and results, for a Dagster run that the command line started."""
+
+import sys
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import typer
+from rich import progress
+
+from speedrun_assets.cli import output
+from speedrun_assets.display import Display, describe
+from speedrun_assets.markup import plain
+from training_code.events import Event
+from training_code.layout import RunId
+
+
+class Terminal(Display):
+    def __init__(self, *, as_json: bool) -> None:
+        self._as_json = as_json
+        self._label: str | None = None
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TextColumn("{task.fields[detail]}", markup=False),
+            progress.TimeRemainingColumn(),
+            console=output.err,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=2,  # drawing shares the cores with a timed run
+            disable=not output.err.is_terminal,
+        )
+
+    def say(self, message: str, *, warning: bool = False) -> None:
+        self.close()
+        output.say(message, warning=warning)
+
+    def progress(self, label: str, done: int, total: int | None) -> None:
+        self._show(label, done, total, f"{done / total:.0%}" if total else f"{done:,}")
+
+    def event(self, run: RunId, event: Event) -> None:
+        if event.kind == "train":
+            self._show(run.asset, event.data["step"], event.data["steps"], describe(event))
+            return
+        if self._label != run.asset:
+            self.close()
+        output.say(describe(event), warning=event.kind == "warning")
+
+    def result(self, figures: Mapping[str, Any], text: str) -> None:
+        self.close()
+        if self._as_json:
+            output.print_json(figures)
+        else:
+            output.out.print(plain(figures["asset"]), style="bold green")
+            output.print_text(textwrap.indent(text, "  "))
+
+    def wants_to_cancel(self, run: RunId, usd_per_hour: float) -> bool:
+        self.close()
+        if not (sys.stdin.isatty() and output.err.is_terminal):
+            return False
+        question = f"\n{run} costs about ${usd_per_hour:.2f} an hour. Stop it? No leaves it running"
+        try:
+            return typer.confirm(question, default=None, err=True)
+        except typer.Abort:
+            return False
+
+    def close(self) -> None:
+        """Take down the bar."""
+        if self._label is not None:
+            self._bars.stop()
+            self._bars.remove_task(self._bars.task_ids[0])
+            self._label = None
+
+    def _show(self, label: str, done: int, total: int | None, detail: str) -> None:
+        if label != self._label:
+            self.close()
+            self._label = label
+            self._bars.add_task(plain(label), total=total, completed=done, detail=detail)
+            self._bars.start()
+        self._bars.update(self._bars.task_ids[0], completed=done, total=total, detail=detail)

@@ -1,0 +1,34 @@
+"""What a person at a terminal sees, beside Dagster's log."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from training_code.events import MEASUREMENTS, Event
+from training_code.layout import RunId
+
+
+class Display:
+    """Shows nothing: under `dagster` itself, the log is all there is."""
+
+    def say(self, message: str, *, warning: bool = False) -> None: ...
+
+    def progress(self, label: str, done: int, total: int | None) -> None: ...
+
+    def event(self, run: RunId, event: Event) -> None: ...
+
+    def result(self, figures: Mapping[str, Any], text: str) -> None:
+        """An asset's outcome, for programs and for people."""
+
+    def wants_to_cancel(self, run: RunId, usd_per_hour: float) -> bool:
+        return False
+
+
+def describe(event: Event) -> str:
+    data = event.data
+    if event.kind in MEASUREMENTS:
+        loss = data.get(name := f"{event.kind}_loss")
+        shown = "" if loss is None else f"  {name} {loss:.4f}"
+        return f"step {data['step']}/{data['steps']}{shown}  {data['train_time_s']:.1f} s"
+    if event.kind == "checkpoint":
+        return f"Saved a checkpoint at step {data['step']}."
+    return str(data.get("message", event.kind))

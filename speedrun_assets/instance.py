@@ -1,0 +1,48 @@
+"""One Dagster instance for `speedrun`, `dagster asset materialize` and `dagster dev`."""
+
+import os
+import sys
+import sysconfig
+from pathlib import Path
+
+_SETTINGS = """\
+telemetry:
+  enabled: false
+nux:
+  enabled: false
+concurrency:
+  runs:
+    # speedrun limits its own jobs, with locks that a killed process cannot leave behind.
+    max_concurrent_runs: -1
+"""
+_HOOK = (
+    "import os, sys; 'dagster' in map(os.path.basename, sys.orig_argv[1:3])"
+    " and __import__('speedrun_assets.instance').instance.point_dagster_here()\n"
+)
+
+
+def dagster_home(home: Path) -> Path:
+    """`DAGSTER_HOME` if it is set, and otherwise a folder in `home`, set up on first use."""
+    if chosen := os.environ.get("DAGSTER_HOME"):
+        return Path(chosen).expanduser()
+    folder = home / "dagster"
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (settings := folder / "dagster.yaml").exists():
+        settings.write_text(_SETTINGS)
+    return folder
+
+
+def point_dagster_here() -> None:
+    """Give a plain `dagster` command our instance and our code. Python calls it at start-up.
+
+    Dagster has no file that could say the same: `dagster asset materialize` ignores
+    `workspace.yaml`, and reads `.env` too late.
+    """
+    home = Path(os.environ.get("SPEEDRUN_HOME") or ".speedrun").expanduser().absolute()
+    os.environ["DAGSTER_HOME"] = str(dagster_home(home))
+    if not {"-f", "--python-file", "--package-name"} & set(sys.orig_argv):
+        os.environ.setdefault("DAGSTER_CLI_ASSET_MATERIALIZE_MODULE_NAME", "speedrun_assets")
+
+
+if __name__ == "__main__":  # `make` runs this once, for its own virtual environment
+    Path(sysconfig.get_path("purelib"), "speedrun_dagster.pth").write_text(_HOOK)

@@ -1,0 +1,1 @@
+"""A table and plots of whatever has been trained."""

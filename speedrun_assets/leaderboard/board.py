@@ -1,0 +1,144 @@
+"""Results, grouped so that only like is ranked against like."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from modal_resources.orders import Subject
+from modal_resources.runs import Trained
+from speedrun_assets.summary import aims_at_target, mfu
+from training_code.errors import SpeedrunError
+from training_code.jobs import TrainJob
+from training_code.recipes.base import SCALES, TARGET_LOSS
+from training_code.recipes.experiment import Experiment, Published
+
+COLUMNS = (
+    *("asset", "change", "runs", "val loss", "loss vs parent", "time", "time vs parent"),
+    *("time to 3.28", "tokens", "MFU", "cost", "published", "notes"),
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Every seed and take of one recipe, or of one version of a script. Figures are means."""
+
+    runs: tuple[Trained, ...]
+    subject: Subject | None
+    """None if the asset is no longer declared."""
+
+    @property
+    def latest(self) -> Trained:
+        return self.runs[-1]
+
+    @property
+    def experiment(self) -> Experiment | None:
+        return self.subject if isinstance(self.subject, Experiment) else None
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """Where its recipe departs from the asset's, as `--set` makes it."""
+        job = self.latest.job
+        if not (self.experiment and isinstance(job, TrainJob)):
+            return {}
+        try:
+            changes = job.recipe.difference(self.experiment.resolve(job.scale))
+        except SpeedrunError:  # the asset has since been changed, and no longer suits that scale
+            return {}
+        return {k: now for k, (_, now) in changes.items() if k not in job.recipe.splitting_fields}
+
+    @property
+    def name(self) -> str:
+        changes = ", ".join(f"{name}={value}" for name, value in self.overrides.items())
+        return self.latest.id.asset + (f" ({changes})" if changes else "")
+
+    @property
+    def val_loss(self) -> float:
+        return fmean(run.result.final.val_loss for run in self.runs)
+
+    @property
+    def time_s(self) -> float:
+        return fmean(run.result.final.train_time_s for run in self.runs)
+
+    @property
+    def target_time_s(self) -> float | None:
+        """Only if every run got there: the mean of the lucky ones would flatter it."""
+        reached = [run.result.first_below(TARGET_LOSS) for run in self.runs]
+        if not (aims_at_target(self.latest) and all(reached)):
+            return None
+        return fmean(point.train_time_s for point in reached if point)
+
+    @property
+    def published(self) -> Published | None:
+        comparable = aims_at_target(self.latest) and not self.overrides
+        return self.experiment.published if self.experiment and comparable else None
+
+
+@dataclass(frozen=True)
+class Group:
+    title: str
+    entries: tuple[Entry, ...]
+    """Best first: by time to the target, and then by loss."""
+
+    @property
+    def rows(self) -> list[tuple[str, ...]]:
+        return [self._row(entry) for entry in self.entries]
+
+    def _row(self, entry: Entry) -> tuple[str, ...]:
+        parent, published, latest = self._parent(entry), entry.published, entry.latest
+        utilization = [share for run in entry.runs if (share := mfu(run))]
+        cost_usd = fmean(run.result.estimated_cost_usd for run in entry.runs)
+        return (
+            entry.name,
+            entry.subject.description if entry.subject else "",
+            str(len(entry.runs)),
+            f"{entry.val_loss:.4f}",
+            f"{entry.val_loss - parent.val_loss:+.4f}" if parent else "",
+            f"{entry.time_s:,.1f} s",
+            f"{entry.time_s / parent.time_s - 1:+.0%}" if parent else "",
+            f"{entry.target_time_s:,.1f} s" if entry.target_time_s else "",
+            f"{latest.result.final.tokens:,}" if latest.result.final.tokens else "",
+            f"{fmean(utilization):.0%}" if utilization else "",
+            f"${cost_usd:.2f}",
+            _in_words(published) if published else "",
+            latest.job.notes,
+        )
+
+    def _parent(self, entry: Entry) -> Entry | None:
+        """The parent's latest entry that was given the same overrides."""
+        parent = entry.experiment and entry.experiment.parent
+        alike = [e for e in self.entries if parent and e.latest.id.asset == parent.name]
+        alike = [e for e in alike if e.overrides == entry.overrides]
+        return max(alike, key=lambda e: e.latest.result.finished_at, default=None)
+
+
+def group(runs: Iterable[Trained], subjects: Mapping[str, Subject]) -> list[Group]:
+    """By scale, data and hardware, the largest scale first."""
+    found: dict[Any, dict[Any, list[Trained]]] = defaultdict(lambda: defaultdict(list))
+    for run in sorted(runs, key=lambda run: run.result.finished_at):
+        job = run.job
+        recipe = job.recipe if isinstance(job, TrainJob) else None
+        if recipe is None or recipe.language_model:
+            conditions = (
+                -SCALES.index(job.scale),
+                job.data.version,
+                job.hardware,
+                run.result.device,
+            )
+            found[conditions][run.id.asset, recipe, job.code_version].append(run)
+
+    groups = []
+    for _, same in sorted(found.items()):
+        entries = [Entry(tuple(runs), subjects.get(asset)) for (asset, *_), runs in same.items()]
+        entries.sort(key=lambda entry: (entry.target_time_s or math.inf, entry.val_loss))
+        job = entries[0].latest.job
+        title = f"{job.scale} scale, {job.data.name} ({job.data.version[:8]}), {job.hardware}"
+        groups.append(Group(title, tuple(entries)))
+    return groups
+
+
+def _in_words(published: Published) -> str:
+    hardware = f"{published.gpus} x {published.gpu}"
+    return f"{published.val_loss:.4f} in {published.train_time_s:,.0f} s on {hardware}"

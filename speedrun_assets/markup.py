@@ -1,0 +1,31 @@
+"""Users' text in Markdown, HTML and the terminal, where it must stay text."""
+
+import base64
+import re
+from collections.abc import Iterable, Sequence
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MARKDOWN = re.compile(r"[\\`*_{}\[\]()<>#+!|~&$:@]")
+
+
+def plain(text: object) -> str:
+    """With escape codes and other control characters made visible."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def markdown(text: object) -> str:
+    """On one line, with nothing that Markdown would act on."""
+    return _MARKDOWN.sub(r"\\\g<0>", " ".join(plain(text).split()))
+
+
+def markdown_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    header, *body = ("| " + " | ".join(map(markdown, row)) + " |" for row in (headers, *rows))
+    return "\n".join([header, "|" + " --- |" * len(headers), *body])
+
+
+def png_address(png: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
+def markdown_image(png: bytes, description: str) -> str:
+    return f"![{markdown(description)}]({png_address(png)})"
