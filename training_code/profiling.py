@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -34,8 +34,8 @@ _ESSENTIAL = {trace_format.ANNOTATION, trace_format.KERNEL, *trace_format.TRANSF
 def profiled(folder: Path, runtime: Runtime, *, enabled: bool) -> Iterator[Callable[[], None]]:
     """Yield a function to call after each update. Collective.
 
-    The first update is passed over and the next few are recorded. On leaving, rank 0 writes every
-    rank's trace to `folder`, unless not even one update was recorded.
+    The first update warms the profiler up, and the next few are recorded. On leaving, rank 0 writes
+    every rank's trace to `folder`, unless not even one update was recorded.
     """
     if not enabled:
         yield lambda: None
@@ -80,30 +80,36 @@ class _Recorder:
     def __init__(self, device: torch.device) -> None:
         self.recorded = 0
         self._device = device
-        self._profiler = profile(record_shapes=True)
-        self._started = False
-        self._profiling = ExitStack()
+        self._state: Literal["warming", "recording", "stopped"] = "warming"
         self._update = ExitStack()
+        self._profiler = profile(record_shapes=True)
+        # Slow, and unequally so: done an update early, or it would show as ranks that wait.
+        self._profiler.prepare_trace()
 
     def next_update(self) -> None:
-        if self.recorded == RECORDED_UPDATES:
-            return
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)  # so that an update's span holds its kernels
-        if self._started:
+        if self._state == "warming":
+            self._start()
+        elif self._state == "recording":
             self._update.close()
             self.recorded += 1
-        else:
-            self._profiling.enter_context(self._profiler)
-            self._started = True
         if self.recorded < RECORDED_UPDATES:
             self._update.enter_context(record_function(_update_name(self.recorded + 1)))
         else:
             self.stop()
 
     def stop(self) -> None:
-        self._update.close()
-        self._profiling.close()
+        if self._state == "warming":
+            self._start()  # the only way to release a prepared profiler
+        if self._state == "recording":
+            self._update.close()
+            self._profiler.stop_trace()
+            self._state = "stopped"
+
+    def _start(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # leaves out the last update's queued kernels
+        self._profiler.start_trace()
+        self._state = "recording"
 
     def export(self, runtime: Runtime) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:

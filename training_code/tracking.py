@@ -84,9 +84,10 @@ class Tracker:
         self._send(Message(traces=tuple(str(path.absolute()) for path in paths)))
 
     def close(self) -> None:
+        """While an exception is on its way out, this marks the run as failed."""
         if self._uploader is None:
             return
-        self._send(Message(summary=_peak_memory(), done=True))
+        self._send(Message(summary=_peak_memory(), done=sys.exception() is None))
         self._lines.put(None)
         uploader, self._uploader = self._uploader, None
         with self._scratch as scratch:

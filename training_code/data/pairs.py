@@ -82,7 +82,7 @@ def _train_then_validation(files: Sequence[Path], name: str) -> list[Path]:
         seen = ", ".join(repr(path.name) for path in files[:8])
         raise SpeedrunError(
             f"It is not clear which files of {name} are for training and which for validation: "
-            f"{seen}. Put 'train' in the first ones' names and 'dev' in one other, or give one file."
+            f"{seen}. Name them with 'train' and with 'dev' (one file), or give a single file."
         )
     return train + val
 

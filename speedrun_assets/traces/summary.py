@@ -1,0 +1,162 @@
+"""The traces of a job's ranks, as a sentence, tables and a plot."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from speedrun_assets import markup
+from speedrun_assets.traces.analysis import RankSummary, analyze, communicates, short_name
+from speedrun_assets.traces.plot import plot_ranks
+from speedrun_assets.traces.reading import find_traces, read_trace
+
+_TIMES = ("span_us", "idle_us", "compute_us", "non_compute_us", "comm_us", "overlap_us")
+
+
+class Table(NamedTuple):
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+@dataclass(frozen=True)
+class Summary:
+    ranks: tuple[RankSummary, ...]
+
+    @property
+    def slowest(self) -> RankSummary:
+        """Collectives give all ranks the same pace, so the slowest is the one that waits least."""
+        return max(self.ranks, key=lambda rank: rank.span_us - rank.exposed_comm_us)
+
+    @property
+    def bottleneck(self) -> str:
+        """One sentence on the largest share of the time, over all ranks."""
+        causes = {
+            "compute_us": self._compute_bound,
+            "exposed_comm_us": self._communication_bound,
+            "idle_us": self._host_bound,
+            "transfer_us": self._transfer_bound,
+        }
+        shares = {
+            part: fmean(rank.share(getattr(rank, part)) for rank in self.ranks) for part in causes
+        }
+        largest = max(shares, key=shares.__getitem__)
+        return causes[largest](f"{shares[largest]:.0%} of the time")
+
+    @property
+    def remarks(self) -> list[str]:
+        remarks = [self.bottleneck]
+        if len(self.ranks) > 1:
+            remarks.append(f"The slowest is rank {self.slowest.rank}: it works longest by itself.")
+        if dropped := sum(rank.dropped_events for rank in self.ranks):
+            remarks.append(f"The {dropped:,} shortest events were left out, to bound the size.")
+        return remarks
+
+    def figures(self) -> list[dict[str, Any]]:
+        """For programs: one JSON object per rank."""
+        slowest, bottleneck = self.slowest, self.bottleneck
+        return [
+            {
+                "rank": rank.rank,
+                **{name: round(getattr(rank, name), 3) for name in _TIMES},
+                "overlap_pct": round(rank.overlap_pct, 2),
+                "file": str(rank.path),
+                "device": rank.device,
+                "steps": rank.steps,
+                "slowest": rank is slowest,
+                "bottleneck": bottleneck,
+                "regions": [dataclasses.asdict(region) for region in rank.regions],
+                "top": [dataclasses.asdict(operation) for operation in rank.top],
+            }
+            for rank in self.ranks
+        ]
+
+    def tables(self) -> list[Table]:
+        tables = [self._ranks_table(), _regions_table(self.slowest), _top_table(self.slowest)]
+        return [table for table in tables if table.rows]
+
+    def markdown(self) -> str:
+        tables = [
+            f"**{title}**\n\n{markup.markdown_table(headers, rows)}"
+            for title, headers, rows in self.tables()
+        ]
+        return "\n\n".join([*map(markup.markdown, self.remarks), *tables])
+
+    def plot(self) -> bytes:
+        """A PNG."""
+        return plot_ranks(self.ranks, self.slowest)
+
+    def _ranks_table(self) -> Table:
+        rows = [
+            (
+                *(rank.rank, rank.device, rank.steps or "-", _ms(rank.span_us)),
+                *(_part(rank, us) for us in (rank.compute_us, rank.comm_us, rank.idle_us)),
+                f"{rank.overlap_pct:.2f}%" if rank.comm_us else "-",
+                rank.path.name,
+            )
+            for rank in self.ranks
+        ]
+        times = ("span", "compute", "communication", "idle")
+        return Table("Ranks, in ms", ("rank", "device", "steps", *times, "overlap", "file"), rows)
+
+    def _compute_bound(self, share: str) -> str:
+        rank = self.slowest
+        region = max(rank.regions, key=lambda r: r.gpu_us or r.host_us - r.idle_us, default=None)
+        where = f", most of all in {region.name}" if region else ""
+        names = [operation.name for operation in rank.top if not communicates(operation.name)]
+        top = f", and {short_name(names[0])} takes longest" if names else ""
+        return f"The bottleneck is compute: it fills {share}{where}{top}."
+
+    def _communication_bound(self, share: str) -> str:
+        hidden = fmean(rank.overlap_pct for rank in self.ranks)
+        return (
+            f"The bottleneck is communication: ranks do nothing else for {share}, "
+            f"and {hidden:.0f}% of it overlaps with compute."
+        )
+
+    def _host_bound(self, share: str) -> str:
+        rank = self.slowest
+        region = max(rank.regions, key=lambda region: region.idle_us, default=None)
+        where = f", most of all during {region.name}" if region and region.idle_us else ""
+        if rank.device == "GPU":
+            return f"The bottleneck is the host: the GPU is idle for {share}{where}."
+        return f"The bottleneck is Python and waiting: no operator runs for {share}{where}."
+
+    def _transfer_bound(self, share: str) -> str:
+        return f"The bottleneck is memory transfers: the GPU only copies or clears for {share}."
+
+
+def summarize(paths: Iterable[Path]) -> Summary:
+    """Of trace files, or folders of them. One that is damaged or foreign raises, by its name."""
+    ranks = []
+    for position, path in enumerate(find_traces(paths)):
+        trace = read_trace(path)
+        ranks.append(analyze(trace, position if trace.rank is None else trace.rank))
+    return Summary(tuple(sorted(ranks, key=lambda rank: (rank.path.parent, rank.rank))))
+
+
+def _regions_table(rank: RankSummary) -> Table:
+    columns = {"host": "host_us", "GPU": "gpu_us", "idle": "idle_us"}
+    if rank.device == "CPU":
+        del columns["GPU"]
+    rows = [
+        (short_name(region.name), *(_part(rank, getattr(region, us)) for us in columns.values()))
+        for region in rank.regions
+    ]
+    return Table(f"Regions of rank {rank.rank}, in ms", ("region", *columns), rows)
+
+
+def _top_table(rank: RankSummary) -> Table:
+    kind = "kernel" if rank.device == "GPU" else "operator"
+    rows = [(short_name(op.name), op.calls, _part(rank, op.time_us)) for op in rank.top]
+    return Table(f"Top {kind}s of rank {rank.rank}, in ms", (kind, "calls", "time"), rows)
+
+
+def _ms(microseconds: float) -> str:
+    return f"{microseconds / 1000:,.3f}"
+
+
+def _part(rank: RankSummary, microseconds: float) -> str:
+    return f"{_ms(microseconds)} ({rank.share(microseconds):.0%})"
