@@ -82,8 +82,8 @@ def translated() -> Iterator[None]:
             ) from error
         if isinstance(error, exception.Error):
             raise SpeedrunError(
-                f"Modal refused the request: {str(error).rstrip('.')}. "
-                "Run `speedrun doctor`, and check the workspace's limits and billing at modal.com."
+                f"Modal says: {str(error).rstrip('.')}. If that happens again, run "
+                "`speedrun doctor`, and check the workspace's limits and billing at modal.com."
             ) from error
         raise
 

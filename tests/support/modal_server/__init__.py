@@ -23,6 +23,7 @@ def modal_cloud(monkeypatch):
     monkeypatch.setenv("MODAL_SERVER_URL", server.url)
     monkeypatch.setenv("MODAL_CONFIG_PATH", str(server.root / "no-config.toml"))
     monkeypatch.setenv("MODAL_DISABLE_API_PROXY", "1")
+    monkeypatch.setenv("MODAL_BUILD_VALIDATION", "ignore")  # code may be edited while tests run
     monkeypatch.setenv("MODAL_TOKEN_ID", "ak-test")
     monkeypatch.setenv("MODAL_TOKEN_SECRET", "as-test")
     with server.workspace() as workspace:

@@ -1,0 +1,137 @@
+"""What reaches Modal when a job is launched. The jobs stay in the queue."""
+
+import base64
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from modal_resources.backend import Environment
+from modal_resources.cloud import images
+from modal_resources.cloud.backend import ModalBackend
+from tests.support.launches import job
+from tests.support.modal_launches import launch
+from training_code.errors import SpeedrunError
+
+DOCKERFILE = Path(images.__file__).with_name("Dockerfile")
+TORCH = "filelock==.* numpy==.* psutil==.* safetensors==.* torch==2.13.0 wandb=="
+
+
+@pytest.fixture
+def request_for(modal_cloud, backend):
+    modal_cloud.has_capacity = False
+
+    def submit(*jobs, **settings):
+        jobs = jobs or [job(f"asset_{len(modal_cloud.calls)}")]
+        assert backend.submit(launch(*jobs, **settings))
+        return modal_cloud.calls[-1]
+
+    return submit
+
+
+def assert_steps(call, *patterns):
+    assert re.search(".*".join(patterns), "\n".join(call.image_steps), re.DOTALL), call.image_steps
+
+
+def test_eight_h100s(modal_cloud, request_for):
+    modal_cloud.secrets |= {"wandb-secret": {"WANDB_API_KEY": "w"}, "HF_TOKEN": {"HF_TOKEN": "h"}}
+    call = request_for(gpu="H100:8")
+    function, resources = call.function, call.function.resources
+
+    assert call.app.description == "tyler-nanogpt-speedrun"
+    assert (resources.gpu_config.gpu_type, resources.gpu_config.count) == ("H100", 8)
+    assert (resources.milli_cpu, resources.memory_mb) == (16_000, 128 * 1024)
+    assert (resources.rdma, function._experimental_group_size) == (False, 0)
+    assert function.timeout_secs == 24 * 3600
+    assert function.single_use_containers
+    assert function.retry_policy.retries == 0
+    assert {mount.mount_path: mount.volume_id for mount in function.volume_mounts} == {
+        "/speedrun/fineweb-data": "vo-fineweb-data",
+        "/speedrun/ddp-traces": "vo-ddp-traces",
+        "/speedrun/speedrun-runs": "vo-speedrun-runs",
+    }
+    assert call.env == {"WANDB_API_KEY": "w", "HF_TOKEN": "h", "SPEEDRUN_HOME": "/speedrun"}
+    assert_steps(call, r"^FROM python:3\.12", "build-essential", r"uv:\d", TORCH)
+    assert not re.search("ray|flash|transformers", " ".join(call.image_steps))
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "ray"])
+def test_two_nodes(request_for, launcher):
+    call = request_for(gpu="H100:8", nodes=2, launcher=launcher, timeout_s=3600)
+    function, resources = call.function, call.function.resources
+
+    assert (resources.rdma, function._experimental_group_size) == (True, 2)
+    assert (resources.gpu_config.gpu_type, resources.gpu_config.count) == ("H100", 8)
+    assert (resources.milli_cpu, resources.memory_mb) == (16_000, 128 * 1024)
+    assert function.timeout_secs == 3600 + 300
+    assert len(function.volume_mounts) == 3
+    assert_steps(call, r"^FROM nvidia/cuda:13\.0\.\d-devel", "libibverbs1", TORCH)
+    assert ("ray[default]==" in " ".join(call.image_steps)) == (launcher == "ray")
+
+
+def test_a_missing_secret_is_left_out(modal_cloud, request_for):
+    modal_cloud.secrets["HF_TOKEN"] = {"HF_TOKEN": "h"}
+    assert request_for().env.keys() == {"HF_TOKEN", "SPEEDRUN_HOME"}
+
+
+def test_modals_own_timeout_backs_up_the_cost_cap(request_for):
+    assert request_for(usd_per_s=0.01, max_cost_usd=20).function.timeout_secs == 2000 + 300
+
+
+def test_extras_and_packages_are_layers_on_top(request_for):
+    environment = Environment(extras=("flash-attention-3", "transformers"), packages=("scipy>=1",))
+    call = request_for(environment=environment)
+    assert_steps(call, TORCH, r"flash_attn_3-3\.0\.0", "transformers==", "'scipy>=1'")
+
+
+def test_the_code_is_mounted_and_so_rebuilds_no_image(modal_cloud, request_for):
+    call = request_for()
+    mounted = {file.filename for m in call.function.mount_ids for file in modal_cloud.mounts[m]}
+    assert {"/root/training_code/loop.py", "/root/modal_resources/cloud/container.py"} <= mounted
+    assert not [name for name in mounted if re.search("speedrun_assets|__pycache__", name)]
+    assert not [step for step in call.image_steps if step.startswith("# context")]
+
+
+def test_the_supplied_dockerfile_installs_what_the_default_image_does(request_for):
+    call = request_for(environment=Environment(dockerfile=DOCKERFILE.read_text()))
+    base, rdma = f"FROM {images.CUDA_IMAGE}", " ".join(images.RDMA_LIBRARIES)
+    assert_steps(call, base, rdma, " ".join(images.TRAINING), " ".join(images.SUPERVISING))
+
+
+def test_a_dockerfile_can_copy_a_scripts_files(request_for):
+    files = {name: base64.b64encode(b"numpy").decode() for name in ("needs.txt", "train.py")}
+    environment = Environment(dockerfile="FROM python:3.12\nCOPY needs.txt /needs.txt\n")
+    call = request_for(replace(job("fork", script=True), files=files), environment=environment)
+    context = [step.split()[2] for step in call.image_steps if step.startswith("# context")]
+    assert context == ["/needs.txt"]
+
+
+def test_images_pin_the_versions_that_the_project_is_tested_with():
+    constraints = (Path(__file__).parents[3] / "constraints.txt").read_text()
+    tested = set(constraints.lower().replace("_", "-").split())
+    pins = [*images.SUPERVISING, *images.TRAINING, *images.PREPARING, *images.EXTRAS.values()]
+    names = {re.sub(r"\[.*]", "", pin).replace("_", "-") for pin in pins if "://" not in pin}
+    assert names <= tested
+
+
+def test_a_failed_image_build_starts_nothing_and_holds_nothing(modal_cloud, backend, request_for):
+    with pytest.raises(SpeedrunError, match=r"(?s)could not build.*no-such-thing.*image logs im-"):
+        request_for(job("a"), environment=Environment(packages=("no-such-thing",)))
+    assert not modal_cloud.calls
+    assert not backend.is_live(job("a").run)
+    request_for(job("a"))
+
+
+def test_a_timeout_over_a_day_is_refused_before_anything_is_created(modal_cloud, request_for):
+    with pytest.raises(SpeedrunError, match="24 hours"):
+        request_for(timeout_s=25 * 3600)
+    assert not (modal_cloud.apps or modal_cloud.volumes or modal_cloud.dicts)
+
+
+def test_missing_credentials_are_refused_without_a_request(modal_cloud, monkeypatch, tmp_path):
+    monkeypatch.delenv("MODAL_TOKEN_ID")
+    monkeypatch.delenv("MODAL_TOKEN_SECRET")
+    with pytest.raises(SpeedrunError, match="modal token new"):
+        ModalBackend(tmp_path)
+    assert not modal_cloud.requests
