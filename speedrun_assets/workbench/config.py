@@ -25,6 +25,7 @@ GROUP = "workbench"
 
 _SECTIONS = ("recipes", "scripts", "comparisons")
 _OTHER_ASSETS = ("fineweb_shards", "sentence_pairs", "leaderboard")
+_JOBS = ("ladder", "record", "everything")  # Dagster keeps their names with those of the assets
 _SUFFIXES = ("", "_traces", "_eval")
 _DAGSTER_RESERVES = {
     *keyword.kwlist,
@@ -96,7 +97,7 @@ class _Names:
     """The assets' names. They also name folders, where some file systems ignore case."""
 
     def __init__(self, builtin: Mapping[str, Experiment]) -> None:
-        self._owners = {name: name for name in _OTHER_ASSETS}
+        self._owners = {name: name for name in _OTHER_ASSETS} | dict.fromkeys(_JOBS, "a job")
         for name in builtin:
             self.claim(name)
 

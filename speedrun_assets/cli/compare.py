@@ -1,0 +1,52 @@
+"""`speedrun compare`: does the candidate beat the baseline?"""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from speedrun_assets.cli import output
+from speedrun_assets.cli.manage import open_lab
+from speedrun_assets.cli.output import JsonOption, TargetOption
+from speedrun_assets.workbench.lookup import declared_assets, find_run
+from speedrun_assets.workbench.sides import Side, side_of_logs, with_siblings
+from speedrun_assets.workbench.submission import write_submission
+from speedrun_assets.workbench.verdict import judge
+
+_ASSET = re.compile(r"\w+(/[0-9a-f]+(-\d+)?)?")
+_SIDE = "An asset, ASSET/FINGERPRINT, a log, or a folder of logs."
+
+
+def compare(
+    baseline: Annotated[str, Argument(help=_SIDE)],
+    candidate: Annotated[str, Argument(help=_SIDE)],
+    submission: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Write the logs and the statistics there.")
+    ] = None,
+    target: TargetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Test whether the candidate beats the baseline. Trains nothing."""
+    verdict = judge(_side(baseline, target), _side(candidate, target))
+    if as_json:
+        output.print_json(verdict.as_json())
+    else:
+        headings, *rows = verdict.table()
+        output.print_table(headings, rows)
+        output.print_text(f"\n{verdict.summary}")
+        for caveat in verdict.caveats:
+            output.print_text(f"- {caveat}")
+    if submission:
+        write_submission(verdict, submission.expanduser())
+        output.say(f"The submission is in {submission}.")
+
+
+def _side(name: str, target: str | None) -> Side:
+    """An asset goes before a folder of the same name, which `./NAME` still reaches."""
+    path = Path(name).expanduser()
+    is_asset = _ASSET.fullmatch(name) and (not path.exists() or name in declared_assets())
+    if not is_asset:
+        return side_of_logs(path)
+    lab = open_lab(target)
+    return with_siblings(lab.runs, find_run(lab.runs, name, lab.settings.scale))

@@ -1,0 +1,37 @@
+"""`speedrun sample`: text from a trained model."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from speedrun_assets.cli import output
+from speedrun_assets.cli.manage import open_lab
+from speedrun_assets.cli.output import JsonOption, TargetOption
+from speedrun_assets.workbench.evaluation import ask
+from speedrun_assets.workbench.lookup import find_run
+from training_code.queries import Sampling
+
+
+def sample(
+    asset: Annotated[str, Argument(help="An asset, for its newest run, or ASSET/FINGERPRINT.")],
+    prompt: Annotated[str, Option(help="The text to continue.")] = "",
+    seed: Annotated[int, Option(help="The same seed gives the same text.")] = Sampling.seed,
+    temperature: Annotated[
+        float, Option(help="Higher is wilder. 0 takes the likeliest token.")
+    ] = Sampling.temperature,
+    top_k: Annotated[int, Option(help="Draw among this many tokens. 0 is all.")] = Sampling.top_k,
+    max_tokens: Annotated[int, Option(help="Stop after this many.")] = Sampling.max_tokens,
+    target: TargetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Generate text from a checkpoint, on this machine's CPU. Trains nothing."""
+    sampling = Sampling(max_tokens=max_tokens, seed=seed, temperature=temperature, top_k=top_k)
+    lab = open_lab(target)
+    run = find_run(lab.runs, asset, lab.settings.scale)
+    output.say(f"{run.id}: {run.job.scale} scale, val_loss {run.result.final.val_loss:.4f}")
+    [text] = ask(lab.store, run, (prompt,), sampling).samples
+    if as_json:
+        source = {"asset": run.id.asset, "fingerprint": run.id.fingerprint}
+        output.print_json({**source, "prompt": prompt, **vars(sampling), "text": text})
+    else:
+        output.print_text(text)
