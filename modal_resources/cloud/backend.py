@@ -11,7 +11,7 @@ from modal_resources.cloud import calls, compile_cache, container, data, functio
 from modal_resources.cloud.account import UnreachableError, patient, sign_in, translated
 from modal_resources.cloud.board import Board
 from modal_resources.cloud.calls import POLL_S, Call
-from modal_resources.cloud.orders import Order
+from modal_resources.cloud.data_messages import Request
 from modal_resources.cloud.relay import Listener, has_passed
 from modal_resources.cloud.store import ModalStore
 from modal_resources.hardware import check_timeout
@@ -35,7 +35,7 @@ class ModalBackend:
 
     def prepare(self, source: Source, need: Need, on_progress: OnProgress) -> Dataset:
         source = data.upload(self.store, source, self._home / layout.DATA, on_progress)
-        return data.prepare(self._board, self.store, Order(source, need), on_progress)
+        return data.prepare(self._board, self.store, Request(source, need), on_progress)
 
     def submit(self, launch: Launch) -> bool:
         check_timeout(launch.timeout_s)

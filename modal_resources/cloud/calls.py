@@ -62,18 +62,20 @@ class Call:
 
     def wait(self, on_progress: Callable[[str], None]) -> Reply:
         shown = None
-        while (reply := patient(self.poll)()) is None:
+        while True:
+            reply = patient(self.poll)()
             if (progress := patient(self.notes.get)("progress")) and progress != shown:
                 on_progress(shown := progress)
+            if reply:
+                return reply
             time.sleep(POLL_S)
-        return reply
 
     @patient
     def stop(self, grace_s: float) -> None:
         """Ask first: Modal's own cancellation does not say when the ranks have checkpointed."""
-        self.notes.put("stop", "asked")
         deadline = time.monotonic() + grace_s
         while self.poll() is None:
+            self.notes.put("stop", "asked")
             call_id = self._id()
             may_be_saving = self.notes.get("started") and time.monotonic() < deadline
             if call_id and call_id != _ABANDONED and not may_be_saving:

@@ -17,7 +17,7 @@ from modal_resources.cloud.account import UnreachableError, patient
 from modal_resources.cloud.board import Board
 from modal_resources.cloud.calls import POLL_S, answer
 from modal_resources.cloud.compile_cache import CompileCache
-from modal_resources.cloud.orders import Order, Progress, Receipt
+from modal_resources.cloud.data_messages import Request, Progress, Receipt
 from modal_resources.cloud.relay import Relay
 from modal_resources.cloud.store import ModalStore
 from modal_resources.supervisor import RAY_DASHBOARD_PORT, Node, supervise
@@ -35,8 +35,8 @@ def train(ticket_id: str, launch: str) -> str:
     return answer(ticket_id, lambda notes: _train(notes, records.loads(Launch, launch, "The job")))
 
 
-def prepare(ticket_id: str, order: str) -> str:
-    return answer(ticket_id, lambda notes: _prepare(notes, records.loads(Order, order, "The job")))
+def prepare(ticket_id: str, request: str) -> str:
+    return answer(ticket_id, lambda notes: _prepare(notes, records.loads(Request, request, "The job")))
 
 
 def check_gpu(ticket_id: str, _: str) -> str:
@@ -125,9 +125,9 @@ def _vouch_for_results(launch: Launch, home: Path) -> None:
             _vouch({PurePosixPath(path): file.sha256 for path, file in result.files.items()})
 
 
-def _prepare(notes: Board, order: Order) -> str:
+def _prepare(notes: Board, request: Request) -> str:
     root = _home() / layout.DATA
-    source = replace(order.source, files=tuple(str(root / file) for file in order.source.files))
+    source = replace(request.source, files=tuple(str(root / file) for file in request.source.files))
     reported_at = 0.0
 
     def report(task: str, done: int, total: int | None) -> None:
@@ -137,12 +137,12 @@ def _prepare(notes: Board, order: Order) -> str:
             _Mailbox(notes).put("progress", records.dumps(Progress(task, done, total)))
 
     try:
-        dataset = sources.prepare(source, order.need, root, report)
+        dataset = sources.prepare(source, request.need, root, report)
     finally:
         _commit(layout.DATA)
     folder = layout.DATA / dataset.folder
     _vouch({folder / file.name: file.sha256 for file in (dataset.val, *dataset.train)})
-    Board().put(order.receipt_key, records.dumps(Receipt(order, dataset)))
+    Board().put(request.receipt_key, records.dumps(Receipt(request, dataset)))
     return records.dumps(dataset)
 
 
@@ -155,8 +155,8 @@ def _check_gpu(notes: Board) -> str:
             report += line
             _Mailbox(notes).put("progress", report)
     if check.returncode:
-        raise SpeedrunError(report)
-    return report
+        raise SpeedrunError(f"The check exited with status {check.returncode}.")
+    return ""
 
 
 def _home() -> Path:

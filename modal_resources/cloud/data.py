@@ -6,7 +6,7 @@ from pathlib import Path
 from modal_resources.cloud import calls, functions
 from modal_resources.cloud.account import patient
 from modal_resources.cloud.board import Board
-from modal_resources.cloud.orders import Order, Progress, Receipt
+from modal_resources.cloud.data_messages import Request, Progress, Receipt
 from modal_resources.cloud.store import ModalStore
 from training_code import layout, records
 from training_code.data.hashes import content_hashes
@@ -30,13 +30,13 @@ def upload(store: ModalStore, source: Source, root: Path, on_progress: OnProgres
     return replace(source, files=tuple(str(place.relative_to(layout.DATA)) for place in places))
 
 
-def prepare(board: Board, store: ModalStore, order: Order, on_progress: OnProgress) -> Dataset:
+def prepare(board: Board, store: ModalStore, request: Request, on_progress: OnProgress) -> Dataset:
     def report(note: str) -> None:
         progress = records.loads(Progress, note, "The container's progress")
         on_progress(progress.task, progress.done, progress.total)
 
-    claim = f"data/{order.source.folder}"
-    while (dataset := _ready(board, store, order)) is None:
+    claim = f"data/{request.source.folder}"
+    while (dataset := _ready(board, store, request)) is None:
         other = calls.holder(board, claim)
         if other and patient(other.poll)() is None:
             on_progress("Waiting for another container that prepares this data", 0, None)
@@ -46,9 +46,9 @@ def prepare(board: Board, store: ModalStore, order: Order, on_progress: OnProgre
         call = calls.start(
             board,
             *functions.for_data(),
-            records.dumps(order),
+            records.dumps(request),
             claims=[claim],
-            last_check=lambda: _ready(board, store, order) is None,
+            last_check=lambda: _ready(board, store, request) is None,
         )
         if call:
             reply = call.wait(report)
@@ -59,9 +59,9 @@ def prepare(board: Board, store: ModalStore, order: Order, on_progress: OnProgre
 
 
 @patient
-def _ready(board: Board, store: ModalStore, order: Order) -> Dataset | None:
+def _ready(board: Board, store: ModalStore, request: Request) -> Dataset | None:
     """What a container made earlier, if it is enough and none of its files has changed since."""
-    note = board.get(order.receipt_key)
+    note = board.get(request.receipt_key)
     if note is None:
         return None
     receipt = records.loads(Receipt, note, "The data's receipt")
@@ -71,4 +71,4 @@ def _ready(board: Board, store: ModalStore, order: Order) -> Dataset | None:
         entry = entries.get(folder / file.name)
         if entry is None or store.known_sha256(entry) != file.sha256:
             return None
-    return dataset if receipt.order.train_tokens >= order.train_tokens else None
+    return dataset if receipt.request.train_tokens >= request.train_tokens else None

@@ -19,7 +19,6 @@ SUPERVISING = ("filelock==4.7.0", "psutil==7.2.2")
 TRAINING = ("numpy==2.4.6", "safetensors==0.8.0", "torch==2.13.0", "wandb==0.32.0")
 PREPARING = (
     "huggingface_hub==2.8.0",
-    "ijson==3.6.0",
     "numpy==2.4.6",
     "pyarrow==27.0.0",
     "tiktoken==0.14.0",

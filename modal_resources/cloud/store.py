@@ -24,6 +24,15 @@ def writable_volume(name: PurePosixPath) -> modal.Volume:
     return modal.Volume.from_name(str(name), create_if_missing=True)
 
 
+@patient
+def has_volume(name: PurePosixPath) -> bool:
+    try:
+        modal.Volume.from_name(str(name)).hydrate()
+    except modal.exception.NotFoundError:
+        return False
+    return True
+
+
 class ModalStore:
     """Reading creates no volume. A file's size and time of change stand for its content."""
 

@@ -9,14 +9,14 @@ from training_code.files import short_hash
 
 
 @dataclass(frozen=True)
-class Order:
+class Request:
     source: Source
     """Its `files` are relative to the data volume."""
     need: Need
 
     @property
     def receipt_key(self) -> str:
-        """Orders that differ only in how far they read share a receipt."""
+        """Requests that differ only in how far they read share a receipt."""
         any_length = replace(self, need=replace(self.need, train_tokens=None))
         return f"receipt/{short_hash(records.encode(any_length))}"
 
@@ -27,7 +27,7 @@ class Order:
 
 @dataclass(frozen=True)
 class Receipt:
-    order: Order
+    request: Request
     dataset: Dataset
 
 

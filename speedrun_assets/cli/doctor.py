@@ -1,0 +1,146 @@
+"""`speedrun doctor`: what is set up, and the command that mends what is not."""
+
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from modal_resources import prices
+from modal_resources.hardware import Hardware, choose_hardware, parse_gpu
+from speedrun_assets.cli import output
+from speedrun_assets.cli.output import JsonOption, TargetOption
+from training_code import layout
+from training_code.errors import SpeedrunError
+
+ROOMY_GIB = 5
+CRAMPED_GIB = 0.5
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "note", "warning", "failed"]
+    detail: str
+    mend: str | None = None
+
+
+def doctor(
+    gpu: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="Also test every kernel on one such GPU on Modal."),
+    ] = None,
+    target: TargetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check this machine and the Modal account. Only --gpu spends money."""
+    from modal_resources.resource import SpeedrunResource
+
+    settings = SpeedrunResource.from_env(target=target)
+    hardware = _one(gpu) if gpu else None
+    account = _account(required=bool(gpu) or settings.target == "modal")
+    findings = [_disk(settings.home_path), _compiler(), *account]
+    _print(findings, as_json)
+    if hardware and not _failed(findings):
+        prices_file = Path(settings.prices).expanduser() if settings.prices else None
+        findings = [_gpu(hardware, prices_file)]
+        _print(findings, as_json)
+    if _failed(findings):
+        raise typer.Exit(1)
+
+
+def _one(gpu: str) -> Hardware:
+    kind, count = parse_gpu(gpu)
+    if count not in (None, 1):
+        raise SpeedrunError(f"The check uses one GPU. Give only the type: --gpu {kind.name}")
+    return choose_hardware(
+        target="modal",
+        gpu=gpu,
+        procs=1,
+        nodes=1,
+        launcher="torchrun",
+        default_gpu=gpu,
+        default_cpu_ranks=1,
+    )
+
+
+def _disk(home: Path) -> Finding:
+    existing = next(folder for folder in (home, *home.parents) if folder.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        mend = "export SPEEDRUN_HOME=~/.speedrun"
+        return Finding("disk", "failed", f"{existing} is not a folder that you can write to.", mend)
+    free_gib = shutil.disk_usage(existing).free / 2**30
+    detail = f"{free_gib:.1f} GiB are free for {home}."
+    if free_gib >= ROOMY_GIB:
+        return Finding("disk", "ok", detail)
+    status: Literal["failed", "warning"] = "failed" if free_gib < CRAMPED_GIB else "warning"
+    return Finding("disk", status, detail, "speedrun prune")
+
+
+def _compiler() -> Finding:
+    """What torch.compile needs on this machine."""
+    on_mac = sys.platform == "darwin"
+    name = os.environ.get("CXX", "clang++" if on_mac else "g++")
+    mend = "xcode-select --install" if on_mac else "sudo apt-get install g++ python3-dev"
+    slower = "Local runs work uncompiled, and slower."
+    if not (path := shutil.which(name)):
+        return Finding("compiler", "warning", f"{name} was not found. {slower}", mend)
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return Finding("compiler", "warning", f"Python's headers are missing. {slower}", mend)
+    return Finding("compiler", "ok", path)
+
+
+def _account(*, required: bool) -> Iterator[Finding]:
+    from modal_resources.cloud import account, store
+
+    try:
+        account.sign_in()
+    except SpeedrunError as error:
+        mend = None if isinstance(error, account.UnreachableError) else "modal token new"
+        yield Finding("credentials", "failed" if required else "warning", str(error), mend)
+    else:
+        yield Finding("credentials", "ok", "Modal accepts them.")
+        for volume in layout.VOLUMES:
+            absent = "Missing. The first job creates it.", f"modal volume create {volume}"
+            yield _optional(f"volume {volume}", store.has_volume(volume), *absent)
+        for name, key, use in (
+            (account.WANDB_SECRET, "WANDB_API_KEY", "Without it, jobs send nothing to W&B."),
+            (account.HUB_SECRET, "HF_TOKEN", "Without it, the hub's limits are lower."),
+        ):
+            absent = f"Missing, and optional. {use}", f"modal secret create {name} {key}=..."
+            yield _optional(f"secret {name}", bool(account.existing_secrets(name)), *absent)
+    detail = "H100s need a payment method on file, even with free credit. This cannot check it."
+    yield Finding("billing", "note", detail, "https://modal.com/settings, under Usage and Billing")
+
+
+def _optional(check: str, exists: bool, if_absent: str, mend: str) -> Finding:
+    return Finding(check, "ok", "Found.") if exists else Finding(check, "note", if_absent, mend)
+
+
+def _gpu(hardware: Hardware, prices_file: Path | None) -> Finding:
+    from modal_resources.cloud import functions, gpu_check
+
+    most_usd = prices.usd_per_s(hardware, prices_file) * functions.GPU_CHECK_TIMEOUT_S
+    output.say(f"Checking one {hardware.device} on Modal, for at most about ${most_usd:.2f}.")
+    if failure := gpu_check.run(hardware, lambda text: output.say(text.rstrip("\n"))):
+        return Finding(f"gpu {hardware.device}", "failed", failure)
+    return Finding(f"gpu {hardware.device}", "ok", "Every check passed.")
+
+
+def _print(findings: list[Finding], as_json: bool) -> None:
+    for finding in findings:
+        if as_json:
+            output.print_json(asdict(finding))
+            continue
+        output.print_text(f"{finding.status:<8}{finding.check}: {finding.detail}")
+        if finding.mend:
+            output.print_text(f"{'':<8}  {finding.mend}")
+
+
+def _failed(findings: list[Finding]) -> bool:
+    return any(finding.status == "failed" for finding in findings)
