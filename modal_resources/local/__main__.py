@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -96,6 +97,7 @@ def main() -> None:
     parser.add_argument("--locks", type=int, nargs="*", help="a descriptor for each job")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    tempfile.tempdir = str(Path.cwd())  # the footprint's folder, which goes even after a kill
     launch = records.read(Launch, Path(LAUNCH))
     if args.node == 0:
         lead(launch, Footprint(args.home, args.name), args.locks)

@@ -72,8 +72,9 @@ class LocalBackend:
         # The job runs a copy of the code, so that edits made while it waits do not reach it.
         scratch = footprint.scratch
         scratch.mkdir(mode=0o700)
+        transient = shutil.ignore_patterns(".*", "*.pyc.*")  # an editor's files, and Python's
         for package in ("training_code", "modal_resources"):
-            shutil.copytree(CODE_ROOT / package, scratch / package, ignore_dangling_symlinks=True)
+            shutil.copytree(CODE_ROOT / package, scratch / package, ignore=transient)
         records.write(scratch / LAUNCH, launch)
         command = [sys.executable, "-m", "modal_resources.local", str(self.home), footprint.name]
         environment = {"PYTHONPATH": python_path(scratch), **processes.marking(footprint.mark)}
@@ -117,8 +118,8 @@ class LocalBackend:
             )
         return Ending(
             "failed",
-            "The job's supervisor was killed, or the machine restarted. "
-            "Run the same command to resume.",
+            "The job's supervisor was killed, or the machine restarted. Run the same command to "
+            f"resume. If this repeats, read {self.home / run.path / layout.OUTPUT}.",
         )
 
     def cancel(self, run: RunId) -> None:

@@ -8,7 +8,6 @@ holds therefore means that the supervisor was killed, and leads to what it left 
 import fcntl
 import os
 import shutil
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +47,8 @@ class Footprint:
 
     @property
     def scratch(self) -> Path:
-        return Path(tempfile.gettempdir()) / f"speedrun-{self.mark}"
+        # Not TMPDIR, which differs between clients and can be too long for Ray's sockets.
+        return Path("/tmp", f"speedrun-{self.mark[:8]}")
 
     def erase(self) -> None:
         processes.kill(self.mark)

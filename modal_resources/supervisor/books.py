@@ -44,6 +44,8 @@ class Books:
     def open(self) -> None:
         for job in self.unfinished:
             (self.folder(job) / layout.ENDING).unlink(missing_ok=True)
+            for half_written in self.folder(job).rglob(".*.partial"):  # by a killed attempt
+                half_written.unlink(missing_ok=True)
             write_spec(self._home, job)
             _snapshot_source(self.folder(job) / layout.SOURCE)
         self.refresh()

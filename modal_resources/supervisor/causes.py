@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
+from training_code import layout
 from training_code.results import Ending
 
 ERROR_PREFIX = "speedrun-error: "
@@ -29,7 +30,9 @@ class Weight(IntEnum):
     BYSTANDER = 0
     """It lost its peers, or was ended on their account."""
     EXITED = 1
+    """It ended badly, without an error line."""
     ASKED = 2
+    """It was told to stop: by the user, the cost cap or the timeout."""
     RAISED = 3
     KILLED = 4
 
@@ -47,20 +50,28 @@ def weightiest(causes: Iterable[Cause | None]) -> Cause | None:
 
 def diagnose(output: str, exit_code: int | None, *, node: int, nodes: int) -> Cause | None:
     """What went wrong, going by a launcher's output. It has no exit code if we ended it."""
-    lines = defaultdict(list)
-    for line in output.split("\n"):
-        forwarded = _FORWARDED.match(line)
-        lines[int(forwarded[1]) if forwarded else node].append(_FORWARDED.sub("", line, count=1))
-    clues = [(n, *clue) for n in lines for clue in _clues("\n".join(lines[n]))]
+    by_node = _by_node(output, node)
+    clues = [(n, *clue) for n, text in by_node.items() for clue in _clues(text)]
     if exit_code is not None and exit_code < 0:
         clues.append((node, Weight.KILLED, _killed("The launcher", -exit_code)))
     elif exit_code:
-        weight, words = _last_words(output)
-        clues.append((node, weight, f"The launcher exited with status {exit_code}: {words}"))
+        for n in sorted(by_node.keys() - {n for n, _, _ in clues}):  # where no rank is to blame
+            clues.append((n, *_exited("The launcher failed", by_node[n], Weight.BYSTANDER)))
     return weightiest(
         Cause(int(weight), Ending("failed", f"On node {n}: {message}" if nodes > 1 else message))
         for n, weight, message in clues
     )
+
+
+def _by_node(output: str, node: int) -> dict[int, str]:
+    """Under Ray, node 0's output holds the other nodes' lines too."""
+    lines = defaultdict(list)
+    for line in output.split("\n"):
+        if forwarded := _FORWARDED.match(line):
+            lines[int(forwarded[1])].append(line[forwarded.end() :])
+        else:
+            lines[node].append(line)
+    return {n: "\n".join(own) for n, own in lines.items()}
 
 
 def _clues(output: str) -> Iterator[tuple[Weight, str]]:
@@ -83,8 +94,7 @@ def _clues(output: str) -> Iterator[tuple[Weight, str]]:
         elif code < 0:
             yield Weight.KILLED, _killed(who, -code)
         else:
-            weight, words = _last_words(output)
-            yield weight, f"{who} exited with status {code}: {words}"
+            yield _exited(f"{who} exited with status {code}", output, Weight.EXITED)
 
 
 def _killed(who: str, number: int) -> str:
@@ -93,9 +103,10 @@ def _killed(who: str, number: int) -> str:
     return f"{who} was killed by {name}.{hint} Run the same command to resume."
 
 
-def _last_words(output: str) -> tuple[Weight, str]:
-    """The first exception that was printed, or else the last line."""
-    exceptions = [line for line in _EXCEPTION.findall(output) if "ChildFailedError" not in line]
-    last_line = output.strip().rpartition("\n")[2].strip("=")
-    words = exceptions[0] if exceptions else last_line or "it gave no reason."
-    return Weight.BYSTANDER if _LOST_CONNECTION.search(words) else Weight.EXITED, words[:1000]
+def _exited(what: str, output: str, weight: Weight) -> tuple[Weight, str]:
+    """Of a process that printed no error line. `weight` holds if it printed no exception either."""
+    for exception in _EXCEPTION.findall(output):
+        if "ChildFailedError" not in exception:  # torchrun's, about a rank
+            lost = _LOST_CONNECTION.search(exception)
+            return Weight.BYSTANDER if lost else Weight.EXITED, f"{what}: {exception[:1000]}"
+    return weight, f"{what}. See the run's {layout.OUTPUT}."

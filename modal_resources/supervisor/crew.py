@@ -67,7 +67,7 @@ def assemble(command: Sequence[str], environment: Mapping[str, str]) -> Iterator
     """Start `command` in an empty folder. Nothing that it starts outlives the block."""
     mark = uuid.uuid4().hex
     with (
-        tempfile.TemporaryDirectory(prefix="speedrun-", ignore_cleanup_errors=True) as folder,
+        tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True) as folder,
         # Not a pipe, which would stall the ranks whenever this process is slow to read.
         tempfile.TemporaryFile("a+b") as output,
         subprocess.Popen(

@@ -1,8 +1,9 @@
 """How nodes work through a launch together.
 
-Jobs that share one torchrun form a stage. Node 0 announces each stage and every node runs it. The
-first node to finish, fail or be stopped calls a halt; every node then winds its ranks down and
-reports. Node 0 weighs the reports, and announces the next stage or an empty one, which ends it all.
+Jobs that share one torchrun form a stage. Node 0 announces each stage and every node runs it. Node 0
+calls a halt when it is done, and any node does when it fails or is stopped. Each then winds its
+ranks down and reports. Node 0 weighs the reports and announces the next stage. An empty stage ends
+the launch.
 """
 
 import itertools
@@ -25,6 +26,7 @@ from training_code.layout import RunId
 from training_code.results import Ending
 
 STOPPED = Ending("stopped", "The job was stopped. Run the same command to resume it.")
+NO_RESULT = Ending("failed", f"The trainer exited with status 0 but wrote no {layout.RESULT}.")
 RESERVE_S = GRACE_S + 5
 """The longest that stopping takes. A job stops while its cost cap still covers this."""
 LINGER_S = 10.0
@@ -74,6 +76,8 @@ def supervise(
 
 @dataclass
 class _Member:
+    """What every node does."""
+
     launch: Launch
     home: Path
     node: Node
@@ -116,7 +120,7 @@ class _Member:
                     exit_code = crew.exit_code
                     if ERROR_PREFIX.encode() in self.record(crew, jobs) or exit_code:
                         halt = "failed"
-                    elif exit_code == 0 or self.is_overdue(jobs):
+                    elif self.is_done(jobs, exit_code):
                         halt = "done"
                     else:
                         asked = self.reason_to_stop()
@@ -140,8 +144,8 @@ class _Member:
     def running(self, jobs: Sequence[Job]) -> Job:
         return jobs[0]
 
-    def is_overdue(self, jobs: Sequence[Job]) -> bool:
-        return False
+    def is_done(self, jobs: Sequence[Job], exit_code: int | None) -> bool:
+        return False  # rank 0 may have more to do, so this is for node 0 to say
 
     def reason_to_stop(self) -> Ending | None:
         return STOPPED if self.stop_requested() else None
@@ -154,6 +158,8 @@ class _Member:
 
 @dataclass
 class _Head(_Member):
+    """Node 0, which also decides and keeps the books."""
+
     books: Books
     started: float = field(default_factory=time.monotonic)
     last_seen_working: float = field(default_factory=time.monotonic)
@@ -169,8 +175,8 @@ class _Head(_Member):
                 stage, number = Stage(number, positions), number + 1
                 self.announce(stage)
                 cause = weightiest([self.run(stage), *self.reports(stage)])
-                if self.books.current in self.books.unfinished and self.books.current in jobs:
-                    ending = cause.ending if cause else self.no_result()
+                if any(job in jobs for job in self.books.unfinished):
+                    ending = cause.ending if cause else NO_RESULT
                     break
         except BaseException as error:
             ending = _cause_of(error).ending
@@ -200,10 +206,10 @@ class _Head(_Member):
     def running(self, jobs: Sequence[Job]) -> Job:
         return self.books.current if self.books.current in jobs else jobs[-1]
 
-    def is_overdue(self, jobs: Sequence[Job]) -> bool:
+    def is_done(self, jobs: Sequence[Job], exit_code: int | None) -> bool:
         if jobs[-1] in self.books.unfinished:
             self.last_seen_working = time.monotonic()
-        return time.monotonic() - self.last_seen_working > EXIT_S
+        return exit_code == 0 or time.monotonic() - self.last_seen_working > EXIT_S
 
     def reason_to_stop(self) -> Ending | None:
         launch, spent_usd = self.launch, self.books.spent_usd
@@ -221,9 +227,6 @@ class _Head(_Member):
                 "Run the same command to resume it.",
             )
         return super().reason_to_stop()
-
-    def no_result(self) -> Ending:
-        return Ending("failed", f"The trainer exited with status 0 but wrote no {layout.RESULT}.")
 
 
 def _stages(jobs: Sequence[Job]) -> list[list[Job]]:

@@ -48,9 +48,11 @@ def launch(*jobs, procs=1, nodes=1, launcher="torchrun", **settings):
     return Launch(jobs=jobs, hardware=hardware, app="test", **settings)
 
 
-def eventually(condition, patience_s=120):
-    deadline = time.monotonic() + patience_s
+def eventually(condition, *, unless=None):
+    """Wait for `condition`, unless that process ends first."""
+    deadline = time.monotonic() + 300
     while not (value := condition()):
+        assert unless is None or unless.poll() is None, "the command ended first"
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return value

@@ -1,7 +1,11 @@
-"""Runs a command with a network or a disk of its own, where Linux allows that."""
+"""Runs commands with a network or a disk of their own, where Linux allows that."""
 
+import errno
 import subprocess
 import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +18,8 @@ _LOOPBACK_UP = (
 
 
 def _prefix(option, setup, *arguments):
-    prefix = [*_UNSHARE, option, "sh", "-c", f'{setup} && shift 2 && exec "$@"', "sh", *arguments]
+    script = f'{setup} && shift {len(arguments)} && exec "$@"'
+    prefix = [*_UNSHARE, option, "sh", "-c", script, "sh", *arguments]
     try:
         subprocess.run([*prefix, "true"], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):
@@ -27,6 +32,29 @@ def only_loopback():
     return _prefix("--net", '"$1" -c "$2"', sys.executable, _LOOPBACK_UP)
 
 
-def small_disk(folder, size_kib):
-    """A prefix for a command that finds an empty disk of that size at `folder`."""
-    return _prefix("--mount", 'mount -t tmpfs -o "size=$1k" tmpfs "$2"', str(size_kib), str(folder))
+@dataclass(frozen=True)
+class Disk:
+    prefix: list[str]
+    """For a command that is to see the disk."""
+    ballast: Path
+
+    def fill(self):
+        with pytest.raises(OSError) as raised, self.ballast.open("ab", buffering=0) as file:
+            while True:
+                file.write(bytes(2**20))
+        assert raised.value.errno == errno.ENOSPC
+
+    def free(self):
+        self.ballast.unlink()
+
+
+@contextmanager
+def small_disk(folder, size_mib=256):
+    """A real file system at `folder`, which lasts as long as the block."""
+    prefix = _prefix("--mount", f'mount -t tmpfs -o size={size_mib}m tmpfs "$1"', str(folder))
+    with subprocess.Popen(
+        [*prefix, "sh", "-c", "echo; read _"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as keeper:
+        assert keeper.stdout.readline(), "the disk was not mounted"
+        enter = ["nsenter", f"--target={keeper.pid}", "--user", "--mount", "--preserve-credentials"]
+        yield Disk([*enter, "--wd=."], Path(f"/proc/{keeper.pid}/root{folder}/ballast"))
