@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.hub import LoopbackHub
 from training_code.data import pairs
 from training_code.data.generated_pairs import generated_pairs
 from training_code.data.pair_file import Pair, read_pairs
@@ -82,6 +83,16 @@ def test_all_of_the_real_mrpc_is_read(tmp_path, real_data):
     assert (dataset.pass_tokens, dataset.val.tokens) == (3668, 408)
 
 
+def test_full_scale_takes_mrpc_from_the_hub_once(tmp_path, monkeypatch):
+    files = dict(zip(pairs.MRPC_FILES, (parquet(PAIRS[:2]), parquet(PAIRS[2:])), strict=True))
+    with LoopbackHub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        hub.add("nyu-mll/glue", files, pairs.MRPC_REVISION)
+        dataset, train, val = prepare(None, tmp_path, "full")
+    assert (dataset.name, train, val) == ("mrpc", PAIRS[:2], PAIRS[2:])
+    assert prepare("mrpc", tmp_path)[0] == dataset
+
+
 def test_the_default_below_full_scale_is_generated_and_says_so(tmp_path):
     dataset, train, val = prepare(None, tmp_path)
     assert dataset.name == "generated" and "stand-ins" in dataset.notes[0]
@@ -124,7 +135,7 @@ def test_unusable_rows_are_refused_with_the_cause(tmp_path, rows, message):
 
 
 def test_a_missing_path_is_refused(tmp_path):
-    with pytest.raises(SpeedrunError, match="no pairs at .*absent.tsv"):
+    with pytest.raises(SpeedrunError, match=r"no pairs at .*absent\.tsv"):
         prepare(tmp_path / "absent.tsv", tmp_path)
 
 
