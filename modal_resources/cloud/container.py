@@ -17,7 +17,7 @@ from modal_resources.cloud.account import UnreachableError, patient
 from modal_resources.cloud.board import Board
 from modal_resources.cloud.calls import POLL_S, answer
 from modal_resources.cloud.compile_cache import CompileCache
-from modal_resources.cloud.data_messages import Request, Progress, Receipt
+from modal_resources.cloud.data_messages import Progress, Receipt, Request
 from modal_resources.cloud.relay import Relay
 from modal_resources.cloud.store import ModalStore
 from modal_resources.supervisor import RAY_DASHBOARD_PORT, Node, supervise
@@ -36,7 +36,9 @@ def train(ticket_id: str, launch: str) -> str:
 
 
 def prepare(ticket_id: str, request: str) -> str:
-    return answer(ticket_id, lambda notes: _prepare(notes, records.loads(Request, request, "The job")))
+    return answer(
+        ticket_id, lambda notes: _prepare(notes, records.loads(Request, request, "The job"))
+    )
 
 
 def check_gpu(ticket_id: str, _: str) -> str:

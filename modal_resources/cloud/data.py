@@ -6,7 +6,7 @@ from pathlib import Path
 from modal_resources.cloud import calls, functions
 from modal_resources.cloud.account import patient
 from modal_resources.cloud.board import Board
-from modal_resources.cloud.data_messages import Request, Progress, Receipt
+from modal_resources.cloud.data_messages import Progress, Receipt, Request
 from modal_resources.cloud.store import ModalStore
 from training_code import layout, records
 from training_code.data.hashes import content_hashes

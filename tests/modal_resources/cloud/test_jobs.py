@@ -12,6 +12,7 @@ from modal_resources.cloud import account, calls
 from modal_resources.cloud.backend import ModalBackend
 from modal_resources.cloud.board import Board
 from modal_resources.cloud.relay import TAIL_BYTES
+from modal_resources.supervisor.protocol import RESERVE_S
 from tests.support.launches import eventually, install_stand_in, is_alive, job, process_named_in
 from tests.support.modal_launches import launch
 from training_code import layout, records
@@ -138,7 +139,7 @@ def test_cancelling_in_modals_dashboard_also_checkpoints(modal_cloud, backend):
 
 
 def test_a_queued_job_is_listed_and_can_be_cancelled(modal_cloud, backend):
-    modal_cloud.has_capacity = False
+    modal_cloud.has_gpus = False
     assert backend.submit(launch(TRAINS))
     assert backend.store.read(RUN.path / layout.JOB) == records.dumps(TRAINS).encode()
     assert backend.is_live(RUN)
@@ -160,7 +161,7 @@ def test_a_queued_job_is_listed_and_can_be_cancelled(modal_cloud, backend):
     ],
 )
 def test_an_end_that_modal_chose_is_explained(modal_cloud, backend, status, message):
-    modal_cloud.has_capacity = False
+    modal_cloud.has_gpus = False
     backend.submit(launch(TRAINS))
     modal_cloud.calls[0].finish(status, "lost")
     ending = outcome(backend)
@@ -172,7 +173,7 @@ def test_an_end_that_modal_chose_is_explained(modal_cloud, backend, status, mess
 def test_a_claim_without_a_call_lapses_and_its_late_container_does_nothing(
     modal_cloud, backend, monkeypatch
 ):
-    modal_cloud.has_capacity = False
+    modal_cloud.has_gpus = False
     backend.submit(launch(TRAINS))
     notes, (late,) = modal_cloud.dicts["speedrun-jobs"], modal_cloud.calls
     del notes[next(key for key in notes if b"/call" in key)]  # its client died as it spawned
@@ -180,7 +181,7 @@ def test_a_claim_without_a_call_lapses_and_its_late_container_does_nothing(
     monkeypatch.setattr(calls, "LEASE_S", 0)
     assert not backend.is_live(RUN)
 
-    modal_cloud.has_capacity = True
+    modal_cloud.has_gpus = True
     late.join()
     assert [entry.path.name for entry in backend.store.entries(RUN.path)] == [layout.JOB]
 
@@ -199,6 +200,23 @@ def test_a_preempted_cluster_starts_again_and_counts_both_attempts(modal_cloud, 
     assert backend.store.stat(RUN.path / layout.RESULT)
     assert not backend.store.stat(RUN.path / layout.ENDING)
     assert len(read_ledger(modal_cloud.file(RUN.path)).attempts) == 2
+
+
+def test_the_cost_cap_stops_a_job_and_counts_every_attempt(modal_cloud, backend):
+    cap_usd = RESERVE_S + 10  # at a dollar a second
+    for ranks_start in (True, False):
+        backend.store.remove(RUN.path / "checkpoint-0")
+        backend.submit(launch(TRAINS, usd_per_s=1.0, max_cost_usd=cap_usd))
+        ending = outcome(backend)
+        assert ending.status == "over_budget"
+        assert "Raise --max-cost" in ending.message
+        assert bool(backend.store.stat(RUN.path / "checkpoint-0")) == ranks_start
+    assert 10 <= read_ledger(modal_cloud.file(RUN.path)).spent_usd <= cap_usd
+
+    modal_cloud.write(RUN.path / "go", b"")
+    backend.submit(launch(TRAINS, usd_per_s=1.0, max_cost_usd=1000.0))
+    list(backend.follow(RUN))
+    assert backend.store.stat(RUN.path / layout.RESULT)
 
 
 def test_a_failure_on_node_1_fails_the_job_with_its_error(modal_cloud, backend):

@@ -20,7 +20,7 @@ TORCH = "filelock==.* numpy==.* psutil==.* safetensors==.* torch==2.13.0 wandb==
 
 @pytest.fixture
 def request_for(modal_cloud, backend):
-    modal_cloud.has_capacity = False
+    modal_cloud.has_gpus = False
 
     def submit(*jobs, **settings):
         jobs = jobs or [job(f"asset_{len(modal_cloud.calls)}")]

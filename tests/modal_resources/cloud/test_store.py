@@ -9,10 +9,6 @@ from training_code.layout import RUNS, TRACES
 WEIGHTS = RUNS / "a" / "0" / "model.safetensors"
 
 
-def write(modal_cloud, path, content):
-    modal_cloud.volume(path.parts[0]).write(path.relative_to(path.parts[0]), content)
-
-
 def test_looking_at_an_empty_account_creates_nothing(modal_cloud, backend):
     store = backend.store
     assert store.entries(RUNS) == []
@@ -23,14 +19,14 @@ def test_looking_at_an_empty_account_creates_nothing(modal_cloud, backend):
     store.remove(WEIGHTS)
     assert not (modal_cloud.volumes or modal_cloud.dicts or modal_cloud.apps)
 
-    write(modal_cloud, WEIGHTS, b"later")
+    modal_cloud.write(WEIGHTS, b"later")
     assert store.read(WEIGHTS) == b"later"
 
 
 def test_folders_are_listed_and_removed(modal_cloud, backend):
     store = backend.store
-    write(modal_cloud, WEIGHTS, b"12345")
-    write(modal_cloud, TRACES / "a" / "trace", b"")
+    modal_cloud.write(WEIGHTS, b"12345")
+    modal_cloud.write(TRACES / "a" / "trace", b"")
 
     assert [(e.path, e.is_dir) for e in store.entries(RUNS)] == [(RUNS / "a", True)]
     assert [(e.path, e.size) for e in store.entries(RUNS / "a", recursive=True)] == [
@@ -47,7 +43,7 @@ def test_folders_are_listed_and_removed(modal_cloud, backend):
 
 def test_a_digest_costs_one_download_until_the_file_changes(modal_cloud, backend):
     for version, content in enumerate([b"weights", b"altered"], 1):
-        write(modal_cloud, WEIGHTS, content)
+        modal_cloud.write(WEIGHTS, content)
         for _ in range(2):
             assert backend.store.sha256(WEIGHTS) == hashlib.sha256(content).hexdigest()
         assert len(modal_cloud.downloads) == version
@@ -55,7 +51,7 @@ def test_a_digest_costs_one_download_until_the_file_changes(modal_cloud, backend
 
 def test_a_file_is_fetched_once_until_it_changes(modal_cloud, backend, tmp_path):
     for version, content in enumerate([b"a" * (9 * 2**20), b"b" * (9 * 2**20)], 1):
-        write(modal_cloud, WEIGHTS, content)
+        modal_cloud.write(WEIGHTS, content)
         for _ in range(2):
             assert backend.store.fetch(WEIGHTS) == tmp_path / "home" / WEIGHTS
         assert (tmp_path / "home" / WEIGHTS).read_bytes() == content

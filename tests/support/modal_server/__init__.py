@@ -20,11 +20,7 @@ _server = functools.cache(Server)
 def modal_cloud(monkeypatch):
     """An empty Modal workspace, which this process and its children are signed in to."""
     server = _server()
-    monkeypatch.setenv("MODAL_SERVER_URL", server.url)
-    monkeypatch.setenv("MODAL_CONFIG_PATH", str(server.root / "no-config.toml"))
-    monkeypatch.setenv("MODAL_DISABLE_API_PROXY", "1")
-    monkeypatch.setenv("MODAL_BUILD_VALIDATION", "ignore")  # code may be edited while tests run
-    monkeypatch.setenv("MODAL_TOKEN_ID", "ak-test")
-    monkeypatch.setenv("MODAL_TOKEN_SECRET", "as-test")
+    for name, value in server.client_env.items():
+        monkeypatch.setenv(name, value)
     with server.workspace() as workspace:
         yield workspace

@@ -140,6 +140,7 @@ class Call(threading.Thread):
         self.app_id, self.function = workspace.functions[function_id]
         self.app = workspace.apps[self.app_id]
         self.image_steps = workspace.images[self.function.image_id]
+        self.gpus = self.function.resources.gpu_config.count
         self.result = None
         self.cancelled = self.terminated = False
         self.starts = []
@@ -170,7 +171,7 @@ class Call(threading.Thread):
             container.process.send_signal(signal.SIGINT)
 
     def run(self):
-        while not (self.workspace.has_capacity or self.result):
+        while self.gpus and not (self.workspace.has_gpus or self.result):
             time.sleep(0.05)
         while not self.result:
             if len(self.starts) == MAX_STARTS:

@@ -36,6 +36,17 @@ class Server:
         self._run(self._serve_blobs())
         self.url = f"http://127.0.0.1:{self._port}"
 
+    @property
+    def client_env(self):
+        return {
+            "MODAL_SERVER_URL": self.url,
+            "MODAL_CONFIG_PATH": str(self.root / "no-config.toml"),
+            "MODAL_DISABLE_API_PROXY": "1",
+            "MODAL_BUILD_VALIDATION": "ignore",  # code may be edited while tests run
+            "MODAL_TOKEN_ID": "ak-test",
+            "MODAL_TOKEN_SECRET": "as-test",
+        }
+
     @contextmanager
     def workspace(self):
         self._workspace = workspace = Workspace(self, Path(tempfile.mkdtemp("", "", self.root)))

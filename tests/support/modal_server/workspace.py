@@ -20,8 +20,8 @@ class Workspace:
         self.secrets = {}
         """By name, each a dict of environment variables. Tests fill it."""
         self.container_env = {}
-        self.has_capacity = True
-        """While it is false, calls stay in the queue."""
+        self.has_gpus = True
+        """While it is false, calls that want GPUs stay in the queue."""
 
         self.requests = []
         """The name of every request received."""
@@ -41,9 +41,14 @@ class Workspace:
         """The committed file at a path that starts with its volume's name."""
         return self.folder / "volumes" / path
 
+    def write(self, path, content):
+        """Commit a file, at a path that starts with its volume's name."""
+        name, _, inside = str(path).partition("/")
+        self.volume(name).write(inside, content)
+
     @property
     def gpu_calls(self):
-        return [call for call in self.calls if call.function.resources.gpu_config.count]
+        return [call for call in self.calls if call.gpus]
 
     def close(self):
         for call in self.calls:

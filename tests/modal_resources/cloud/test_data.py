@@ -1,0 +1,60 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.hub import LoopbackHub, shard_bytes
+from training_code.data import sources
+from training_code.data.spec import Need
+from training_code.errors import SpeedrunError
+from training_code.layout import DATA
+
+
+def quietly(*progress):
+    pass
+
+
+def test_shards_on_the_volume_are_verified_and_only_bad_ones_fetched(
+    modal_cloud, backend, tmp_path
+):
+    tokens = [[n] * 1000 for n in range(3)]
+    source, need = sources.identify("fineweb", tmp_path), Need(train_shards=2)
+    with LoopbackHub() as hub:
+        modal_cloud.container_env["HF_ENDPOINT"] = hub.url
+        names = hub.add_official(tokens)
+        modal_cloud.write(DATA / names[0], shard_bytes(tokens[0]))
+        modal_cloud.write(DATA / names[1], shard_bytes([7] * 1000))
+
+        dataset = backend.prepare(source, need, quietly)
+        assert hub.downloads == {names[1]: 1, names[2]: 1}
+        assert backend.prepare(source, need, quietly) == dataset
+        assert len(modal_cloud.calls) == 1
+
+        modal_cloud.write(DATA / names[2], shard_bytes([7] * 1000))
+        assert backend.prepare(source, need, quietly) == dataset
+        assert hub.downloads == {names[1]: 1, names[2]: 2}
+
+    assert sources.verify(dataset, modal_cloud.file(DATA)) == []
+    assert not (modal_cloud.gpu_calls or modal_cloud.downloads)
+    assert not modal_cloud.calls[0].starts[0][0].can_import("torch")
+
+
+def test_a_corpus_is_uploaded_once_and_tokenized_as_it_is_here(modal_cloud, backend, tmp_path):
+    corpus = tmp_path / "my córpus.txt"
+    corpus.write_text("".join(f"Line {n} of a short story.\n" for n in range(500)))
+    source, need = sources.identify(str(corpus), tmp_path), Need(train_tokens=2000)
+    expected, progress = sources.prepare(source, need, tmp_path, quietly), []
+
+    with ThreadPoolExecutor() as pool:
+        both = pool.map(
+            lambda _: backend.prepare(source, need, lambda *p: progress.append(p)), "ab"
+        )
+        assert list(both) == [expected] * 2
+    assert any(done for _, done, _ in progress)
+
+    modal_cloud.requests.clear()
+    assert backend.prepare(source, Need(train_tokens=1000), quietly) == expected
+    assert len(modal_cloud.calls) == 1
+
+    with pytest.raises(SpeedrunError, match=r"my córpus\.txt has too little for validation"):
+        backend.prepare(source, Need(val_tokens=10**6), quietly)
+    assert "VolumePutFiles" not in modal_cloud.requests
