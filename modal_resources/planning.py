@@ -49,9 +49,7 @@ class Planner:
         latest = takes[-1]
         if latest.result is None and self._is_live(latest.id):
             return Decision("attach", latest.id)
-        # A forced take that was interrupted continues, as any other run does.
-        discard = force and latest.id.take == 1 and latest.job is not None
-        if latest.result is None and latest.problem is None and not discard:
+        if latest.result is None and latest.problem is None:  # forced or not, it continues
             continues = latest.job.continues if isinstance(latest.job, TrainJob) else None
             return self._from_checkpoint(latest.id, continues, notes)
 

@@ -15,7 +15,9 @@ concurrency:
     # speedrun limits its own jobs, with locks that a killed process cannot leave behind.
     max_concurrent_runs: -1
 """
-_HOOK = (
+
+HOOK = Path(sysconfig.get_path("purelib"), "speedrun_dagster.pth")
+_HOOK_LINE = (
     "import os, sys; 'dagster' in map(os.path.basename, sys.orig_argv[1:3])"
     " and __import__('speedrun_assets.instance').instance.point_dagster_here()\n"
 )
@@ -45,4 +47,4 @@ def point_dagster_here() -> None:
 
 
 if __name__ == "__main__":  # `make` runs this once, for its own virtual environment
-    Path(sysconfig.get_path("purelib"), "speedrun_dagster.pth").write_text(_HOOK)
+    HOOK.write_text(_HOOK_LINE)

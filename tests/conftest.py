@@ -30,3 +30,8 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("needs real sample data: point REAL_TEST_DATA at it")
     return folder
+
+
+@pytest.fixture
+def home(tmp_path):
+    return tmp_path / "home"

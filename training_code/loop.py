@@ -35,7 +35,8 @@ def train(job: TrainJob, home: Path, runtime: Runtime) -> TrainResult | None:
         trainer = build_trainer(job.recipe, job.data, home, runtime)
         result = _Training(job, home, runtime, trainer, journal).run()
     if result is not None:
-        spent_usd = read_ledger(run_dir).spent_usd
+        runs = filter(None, (job.run, job.continues))
+        spent_usd = sum(read_ledger(home / run.path).spent_usd for run in runs)
         result = dataclasses.replace(
             result, wandb_url=journal.wandb_url, estimated_cost_usd=spent_usd
         )

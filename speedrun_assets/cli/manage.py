@@ -88,7 +88,10 @@ def _listing(run: "Run", lab: "Lab") -> dict[str, Any]:
         return figures | {"status": "damaged" if run.result else "unreadable"}
     if run.result:
         return figures | {"status": "finished"}
-    status = "running" if lab.backend.is_live(run.id) else lab.backend.ending(run.id).status
+    ending = lab.runs.ending(run.id)
+    status = (
+        "running" if lab.backend.is_live(run.id) else ending.status if ending else "interrupted"
+    )
     return figures | {"status": status, "steps": lab.runs.checkpoint_step(run.id)}
 
 

@@ -70,10 +70,14 @@ def _training(name: str, plan: "Plan", lab: "Lab") -> tuple[dict[str, Any], str]
         )
     if figures["epochs"] is not None:
         data = f"{figures['train_shards']} shards are" if figures["train_shards"] else "The data is"
-        lines.append(f"{data} passed over {figures['epochs']:.2g} times")
+        lines.append(f"{data} passed over {_passes(figures['epochs'])}")
     if figures["peak_memory_gib"]:
         lines.append(f"About {figures['peak_memory_gib']:.0f} GiB of each GPU's memory")
     return figures, "\n  ".join([*lines, *plan.decision.notes])
+
+
+def _passes(epochs: float) -> str:
+    return f"{epochs:,.1f} times" if epochs > 1 else f"at most once: the run reads {epochs:.1%}"
 
 
 def _work(plan: "Plan", lab: "Lab") -> dict[str, Any]:

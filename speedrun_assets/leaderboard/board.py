@@ -4,12 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from modal_resources.orders import Subject
 from modal_resources.runs import Trained
-from speedrun_assets.summary import aims_at_target, mfu
+from speedrun_assets.summary import RECORD_VAL_TOKENS, aims_at_target, mfu
 from training_code.errors import SpeedrunError
 from training_code.jobs import TrainJob
 from training_code.recipes.base import SCALES, TARGET_LOSS
@@ -114,27 +115,43 @@ class Group:
         return max(alike, key=lambda e: e.latest.result.finished_at, default=None)
 
 
+class _Conditions(NamedTuple):
+    """What must be equal for two results to be ranked together."""
+
+    scale_rank: int
+    data_version: str
+    hardware: str
+    device: str
+    val_tokens: int
+
+
 def group(runs: Iterable[Trained], subjects: Mapping[str, Subject]) -> list[Group]:
-    """By scale, data and hardware, the largest scale first."""
-    found: dict[Any, dict[Any, list[Trained]]] = defaultdict(lambda: defaultdict(list))
+    """The language models among `runs`, the largest scale first."""
+    found: dict[_Conditions, dict[Any, list[Trained]]] = defaultdict(lambda: defaultdict(list))
     for run in sorted(runs, key=lambda run: run.result.finished_at):
         job = run.job
         recipe = job.recipe if isinstance(job, TrainJob) else None
-        if recipe is None or recipe.language_model:
-            conditions = (
-                -SCALES.index(job.scale),
-                job.data.version,
-                job.hardware,
-                run.result.device,
-            )
-            found[conditions][run.id.asset, recipe, job.code_version].append(run)
+        if recipe and not recipe.language_model:
+            continue
+        # A script chooses its own validation tokens, and at full scale is taken to keep the rules.
+        val_tokens = (
+            recipe.need().val_tokens - 1 if recipe else RECORD_VAL_TOKENS * (job.scale == "full")
+        )
+        conditions = _Conditions(
+            -SCALES.index(job.scale), job.data.version, job.hardware, run.result.device, val_tokens
+        )
+        found[conditions][run.id.asset, recipe, job.code_version].append(run)
 
     groups = []
-    for _, same in sorted(found.items()):
+    for conditions, same in sorted(found.items()):
         entries = [Entry(tuple(runs), subjects.get(asset)) for (asset, *_), runs in same.items()]
         entries.sort(key=lambda entry: (entry.target_time_s or math.inf, entry.val_loss))
         job = entries[0].latest.job
-        title = f"{job.scale} scale, {job.data.name} ({job.data.version[:8]}), {job.hardware}"
+        validation = f"{conditions.val_tokens:,}" if conditions.val_tokens else "the script's own"
+        title = (
+            f"{job.scale} scale · {PurePath(job.data.name).name} {job.data.version[:8]} · "
+            f"{job.hardware} · {validation} validation tokens"
+        )
         groups.append(Group(title, tuple(entries)))
     return groups
 

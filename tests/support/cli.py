@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+from speedrun_assets.instance import HOOK, dagster_home
+
 BIN = Path(sys.executable).parent
 
 
@@ -40,7 +42,11 @@ class Outcome:
 
 
 def environment(home, **variables):
-    return os.environ | {"SPEEDRUN_HOME": str(home), "SPEEDRUN_SCALE": "smoke"} | variables
+    ours = {"SPEEDRUN_HOME": str(home), "SPEEDRUN_SCALE": "smoke"}
+    if not HOOK.exists():  # `make` did not set up this Python
+        ours["DAGSTER_HOME"] = str(dagster_home(Path(home)))
+        ours["DAGSTER_CLI_ASSET_MATERIALIZE_MODULE_NAME"] = "speedrun_assets"
+    return os.environ | ours | variables
 
 
 def _run(program, args, home, cwd, variables):

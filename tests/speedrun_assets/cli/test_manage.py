@@ -1,0 +1,36 @@
+from tests.support.cli import invoke
+from tests.support.homes import finished, interrupted
+from training_code import layout
+
+
+def test_ls_shows_every_run_and_what_is_wrong_with_it(home):
+    finished(home, notes="[red]mine\x1b[2J")
+    interrupted(home, seed=1)
+    (home / finished(home, seed=2).id.path / layout.WEIGHTS).unlink()
+    (home / finished(home, "tyler_step_4").id.path / layout.RESULT).write_text('{"format": 9}')
+
+    listed = invoke("ls", "--json", home=home).lines
+    shown = invoke("ls", home=home)
+
+    statuses = {(run.get("seed"), run["status"]) for run in listed}
+    assert statuses == {(0, "finished"), (1, "interrupted"), (2, "damaged"), (None, "unreadable")}
+    assert r"[red]mine\x1b[2J" in shown.out
+    assert "Upgrade speedrun" in shown.err
+    assert len(invoke("ls", "tyler_step_4", "--json", home=home).lines) == 1
+
+
+def test_prune_shows_what_would_go_and_deletes_nothing_unasked(home):
+    run_dir = home / finished(home).id.path
+
+    assert "checkpoints of a finished run" in invoke("prune", "--dry-run", home=home).out
+    assert "--yes" in invoke("prune", home=home).refusal
+    assert (run_dir / layout.CHECKPOINTS).exists()
+
+    assert invoke("prune", "--yes", "--json", home=home).json["bytes"] == 2
+    assert not (run_dir / layout.CHECKPOINTS).exists()
+    assert invoke("plan", "tyler_step_3", "--json", home=home).json["action"] == "reuse"
+
+
+def test_cancelling_nothing_says_where_else_to_look(home):
+    interrupted(home)
+    assert "--target modal" in invoke("cancel", "tyler_step_3", home=home).refusal

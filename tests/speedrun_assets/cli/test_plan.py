@@ -1,0 +1,106 @@
+import pytest
+
+from tests.support.cli import invoke
+from training_code import layout
+
+PUBLISHED = {  # steps, tokens, passes over 12 shards
+    "tyler_step_1": (24_576, 6_442_450_944, 5.4),
+    "tyler_step_2": (9664, 5_066_719_232, 4.2),
+    "tyler_step_3": (5800, 3_040_870_400, 2.5),
+    "tyler_step_4": (6312, 3_309_305_856, 2.8),
+    "tyler_step_5": (6120, 3_208_642_560, 2.7),
+    "tyler_step_6": (3584, 1_879_048_192, 1.6),
+}
+
+
+def plan(*args, home):
+    return invoke("plan", *args, "--json", home=home, SPEEDRUN_SCALE="")
+
+
+def test_the_ladder_matches_the_published_table(home):
+    lines = plan(*PUBLISHED, "--scale", "full", home=home).lines
+    assert {
+        p["asset"]: (p["steps"], p["tokens"], round(p["epochs"], 1)) for p in lines
+    } == PUBLISHED
+    assert {(p["train_shards"], p["action"], p["estimated_cost_usd"]) for p in lines} == {
+        (12, "start", 0)
+    }
+    assert not (home / layout.RUNS).exists()
+
+
+def test_it_says_the_same_in_words(home):
+    said = invoke("plan", "tyler_step_3", "--scale", "full", home=home).out
+    assert "5,800 steps and 3,040,870,400 tokens" in said
+    assert "12 shards are passed over 2.5 times" in said
+
+
+def test_the_record(home):
+    planned = plan("modded_nanogpt", "--scale", "full", home=home).json
+    assert (planned["steps"], planned["tokens"]) == (1575, 417_988_608)
+
+
+def test_modal_is_priced_without_credentials_and_the_cap_covers_the_selection(home):
+    one = plan("tyler_step_1", "--target", "modal", home=home).json
+    assert (one["action"], one["hardware"]) == ("start", "8 x H100")
+    assert 10 <= one["estimated_cost_usd"] <= 20
+    assert "29,267 s" in one["estimate_basis"]
+
+    def actions(*args):
+        return {line["action"] for line in plan(*args, "--target", "modal", home=home).lines}
+
+    assert actions(*PUBLISHED) == {"refuse"}
+    assert actions(*PUBLISHED, "--max-cost", "100") == {"start"}
+    assert actions("tyler_step_1", "--runs", "2") == {"refuse"}
+    assert actions("tyler_step_1", "--profiler", "--max-cost", one["estimated_cost_usd"]) == {
+        "refuse"
+    }
+
+
+def test_the_price_table_can_be_changed(home, tmp_path):
+    (tmp_path / "prices.toml").write_text("H100 = 1.0")
+    cheap = plan("tyler_step_1", "--target", "modal", "--prices", "prices.toml", home=home).json
+    assert cheap["estimated_cost_usd"] < 6
+
+
+def test_a_smaller_card_gets_smaller_micro_batches_of_the_same_recipe(home):
+    big, small = (
+        plan("tyler_step_3", "--target", "modal", "--gpu", gpu, home=home).json
+        for gpu in ("H100:2", "L4:2")
+    )
+    assert big["tokens"] == small["tokens"]
+    assert big["grad_accum"] < small["grad_accum"]
+    assert small["peak_memory_gib"] < 22
+
+
+@pytest.mark.parametrize("command", ["plan", "run"])
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        ("tyler_stp_3", "Did you mean 'tyler_step_3'"),
+        ("tyler_step_3 --set muonlr=1", "Did you mean 'muon_lr'"),
+        ("tyler_step_3 --set steps", "KEY=VALUE"),
+        ("tyler_step_3 --set steps=many", "steps must be a whole number"),
+        ("tyler_step_3 --set width=33", "Set width=32"),
+        ("tyler_step_3 --procs 3", "rows_per_step"),
+        ("tyler_step_3 --gpu H10O", "Did you mean 'H100'"),
+        ("tyler_step_3 --scale tiy", "Did you mean 'tiny'"),
+        ("tyler_step_3 --target cloud", "local, modal"),
+        ("tyler_step_3 --data nowhere.txt", "names no file"),
+        ("tyler_step_3 --runs 0", "runs is 0"),
+        ("tyler_step_3 --max-cost nan", "max_cost_usd"),
+        ("tyler_step_3 --timeout 100000", "24 hours"),
+        ("tyler_step_3 --resume abc", "no run to resume"),
+        ("tyler_step_3 modded_nanogpt --set muon_lr=0.001 --procs 16", "16"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_job_starts(home, command, args, said):
+    outcome = invoke(command, *args.split(), "--json", home=home)
+    assert said in outcome.refusal
+    assert outcome.out == ""
+    assert not (home / layout.RUNS).exists()
+
+
+def test_running_on_modal_without_credentials_names_the_command(home):
+    assert (
+        "modal token new" in invoke("run", "tyler_step_3", "--target", "modal", home=home).refusal
+    )

@@ -1,0 +1,177 @@
+"""Real jobs, through Dagster."""
+
+import json
+import signal
+import subprocess
+
+import dagster as dg
+import pytest
+from dagster._core.definitions.data_version import CachingStaleStatusResolver, StaleStatus
+from dagster._core.loader import LoadingContextForTest
+
+from modal_resources.resource import SpeedrunResource
+from speedrun_assets.catalog import Catalog
+from speedrun_assets.definitions import build_definitions
+from tests.support.cli import BIN, dagster, environment, invoke
+from tests.support.homes import finished, open_lab
+from tests.support.launches import eventually
+from training_code import layout
+
+
+def instance(home):
+    return dg.DagsterInstance.from_config(str(home / "dagster"))
+
+
+def definitions(home):
+    return build_definitions(Catalog.load(home), SpeedrunResource.from_env(home=str(home)))
+
+
+def metadata(home, asset):
+    event = instance(home).get_latest_materialization_event(dg.AssetKey(asset))
+    return event and event.asset_materialization.metadata
+
+
+def staleness(home, asset):
+    graph, opened = definitions(home).resolve_asset_graph(), instance(home)
+    resolver = CachingStaleStatusResolver(opened, graph, LoadingContextForTest(opened))
+    return resolver.get_status(dg.AssetKey(asset))
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    path = tmp_path / "my corpus.jsonl"
+    lines = (json.dumps({"text": f"Story {n} is about {n % 7} cats. " * 5}) for n in range(300))
+    path.write_text("\n".join(lines))
+    return path
+
+
+def test_a_training_asset_alone_prepares_its_data_and_is_then_reused(home, corpus):
+    first = dagster(
+        "asset", "materialize", "--select", "tyler_step_3", home=home, SPEEDRUN_DATA=str(corpus)
+    )
+    assert first.code == 0, first.err
+    assert "step 8/8  val_loss" in first.err
+
+    recorded = metadata(home, "tyler_step_3")
+    assert recorded["val_loss"].value < recorded["initial_val_loss"].value
+    assert isinstance(recorded["tokens"], dg.IntMetadataValue)
+    assert isinstance(recorded["checkpoint"], dg.PathMetadataValue)
+    assert "data:image/png;base64," in recorded["plot"].value
+    assert "| muon\\_lr | None | 0.00036 |" in recorded["difference_from_parent"].value
+    assert recorded["record_eligible"].value is False
+    assert len(metadata(home, "fineweb_shards")["shards"].records) == 2
+    assert staleness(home, "tyler_step_3") == StaleStatus.FRESH
+
+    again = invoke(
+        "run", "tyler_step_3", "--data", corpus, "--notes", "x", "--json", home=home
+    ).json
+    assert again["reused"]
+    assert again["weights_sha256"] == recorded["weights_sha256"].value
+    (run,) = open_lab(home).runs.ids()
+    assert len(open_lab(home).runs.ledger(run).attempts) == 1
+    assert len(instance(home).get_runs()) == 2
+
+    invoke("data", "--data", corpus, "--num-chunks", 1, home=home)
+    assert staleness(home, "tyler_step_3") == StaleStatus.FRESH
+    corpus.write_text(corpus.read_text().replace("cats", "dogs"))
+    invoke("data", "--data", corpus, home=home)
+    assert staleness(home, "tyler_step_3") == StaleStatus.STALE
+
+
+def test_a_diverging_run_fails_with_its_cause_and_materializes_nothing(home, corpus):
+    outcome = invoke("run", "tyler_step_3", "--data", corpus, "--set", "adam_lr=1e30", home=home)
+    assert "Training diverged" in outcome.refusal
+    assert metadata(home, "tyler_step_3") is None
+    assert instance(home).get_runs()[0].status == dg.DagsterRunStatus.FAILURE
+
+
+def test_too_little_data_is_refused_before_a_job_starts(home, tmp_path):
+    (tmp_path / "short.txt").write_text("Far too short.")
+    assert "short.txt" in invoke("run", "tyler_step_3", "--data", "short.txt", home=home).refusal
+    assert not (home / layout.RUNS).exists()
+
+
+def test_ctrl_c_saves_and_stops(home, corpus):
+    flags = ["tyler_step_3", "--data", corpus, "--set", "steps=100000"]
+    runs = open_lab(home).runs
+    with subprocess.Popen(
+        [BIN / "speedrun", "run", *flags], env=environment(home), stderr=subprocess.PIPE, text=True
+    ) as client:
+        (run,) = eventually(runs.ids, unless=client)
+        eventually(lambda: any(e.kind == "train" for e in runs.events(run)), unless=client)
+        client.send_signal(signal.SIGINT)
+        said = client.communicate()[1]
+
+    planned = invoke("plan", *flags, "--json", home=home).json
+    assert client.returncode == 130
+    assert "Traceback" not in said
+    assert planned["action"] == "resume"
+    assert f"continues from step {planned['from_step']}" in said
+
+
+def test_a_damaged_trace_fails_its_own_asset_by_name(home):
+    run = finished(home).id
+    (home / run.traces).mkdir(parents=True)
+    (home / run.traces / "rank-0.pt.trace.json.gz").write_bytes(b"not a trace")
+
+    outcome = invoke("run", "tyler_step_3", "--profiler", home=home)
+
+    assert "rank-0.pt.trace.json.gz" in outcome.refusal
+    assert metadata(home, "tyler_step_3")
+    assert metadata(home, "tyler_step_3_traces") is None
+
+
+def test_everything_materializes_at_smoke_scale(home, tmp_path):
+    exam = tmp_path / "hellaswag.jsonl"
+    row = {"activity_label": "Tea", "ctx": "She pours", "endings": list("abcd"), "label": 1}
+    exam.write_text(json.dumps(row))
+
+    outcome = dagster(
+        "asset", "materialize", "--select", "*", home=home, SPEEDRUN_HELLASWAG=str(exam)
+    )
+
+    assert outcome.code == 0, outcome.err[-5000:]
+    assert [name for name in Catalog.load(home).names if not metadata(home, name)] == []
+    assert metadata(home, "leaderboard")["entries"].value == 7
+    assert metadata(home, "modded_nanogpt_eval")["hellaswag_rows"].value == 1
+    assert "accuracy" in " ".join(metadata(home, "ddp_basic"))
+    failed = [line for line in outcome.err.splitlines() if "did not pass" in line]
+    assert [line for line in failed if "Does not apply" not in line] == []
+
+
+def test_the_graph_is_described_and_whatever_spends_starts_off(home):
+    defs = definitions(home)
+    dg.Definitions.validate_loadable(defs)
+    for spec in defs.resolve_all_asset_specs():
+        assert spec.description and spec.kinds and spec.code_version, spec.key
+        assert spec.group_name != "default"
+        assert bool(spec.automation_condition) == (spec.key == dg.AssetKey("leaderboard"))
+    assert {s.default_status for s in defs.schedules} == {dg.DefaultScheduleStatus.STOPPED}
+    assert all(field.description for field in SpeedrunResource.model_fields.values())
+
+
+def test_the_schedules_rerun_what_was_trained_and_only_the_weekly_one_forces(home):
+    finished(home, "tyler_step_5")
+    assert invoke("run", "tyler_step_5", home=home).code == 0
+    defs = definitions(home)
+    context = dg.build_schedule_context(instance(home), repository_def=defs.get_repository_def())
+
+    nightly, weekly = (s.evaluate_tick(context).run_requests[0] for s in defs.schedules)
+
+    assert nightly.asset_selection == weekly.asset_selection == [dg.AssetKey("tyler_step_5")]
+    assert nightly.run_config["resources"]["speedrun"]["config"] == {"force": False}
+    assert weekly.run_config["resources"]["speedrun"]["config"] == {"force": True}
+
+
+def test_the_launchpad_sets_what_the_flags_set_and_keeps_the_rest(home):
+    run = finished(home, scale="tiny", seed=2, overrides={"steps": 16}).id
+    job = definitions(home).resolve_implicit_global_asset_job_def()
+    config = {"seed": 2, "overrides": {"steps": 16}}
+
+    result = job.execute_in_process(
+        asset_selection=[dg.AssetKey("tyler_step_3")],
+        run_config={"resources": {"speedrun": {"config": config}}},
+    )
+
+    recorded = result.asset_materializations_for_node("tyler_step_3")[-1].metadata
+    assert (recorded["run_dir"].value, recorded["reused"].value) == (str(home / run.path), True)

@@ -1,0 +1,66 @@
+"""Homes whose runs are written straight to disk, for testing what reads them."""
+
+from modal_resources.lab import Lab
+from modal_resources.resource import SpeedrunResource
+from modal_resources.runs import Trained
+from training_code import layout, records
+from training_code.data.spec import DataFile, Dataset
+from training_code.files import Digest, publish
+from training_code.layout import RunId
+from training_code.ledger import Attempt, Ledger
+from training_code.recipes import EXPERIMENTS
+from training_code.results import Point, TrainResult
+
+
+def open_lab(home, **options):
+    return Lab(SpeedrunResource.from_env(**{"home": str(home), "scale": "smoke"} | options))
+
+
+def order(home, asset="tyler_step_3", **options):
+    return open_lab(home, **options).orders(EXPERIMENTS[asset])[0]
+
+
+def interrupted(home, asset="tyler_step_3", *, step=4, take=1, continues=None, **options):
+    """A run that got as far as a checkpoint at `step`, or with None, as far as its spec."""
+    placed = order(home, asset, **options)
+    shard = DataFile("shard.bin", 1, "0" * 64)
+    data = Dataset(
+        name=placed.source.name,
+        version=placed.source.version,
+        folder="none",
+        val=shard,
+        train=(shard,),
+        pass_tokens=1,
+    )
+    run = RunId(asset, placed.fingerprint, take)
+    job = placed.job(run, data, open_lab(home, **options).settings, continues)
+    records.write(home / run.path / layout.JOB, job)
+    if step:
+        publish(home / run.path / layout.CHECKPOINTS / str(step) / layout.MARKER, "{}")
+    return job
+
+
+def finished(home, asset="tyler_step_3", *, losses=None, time_s=10.0, result=None, **options):
+    """`losses` are by step. `result` holds any other fields of the result."""
+    job = interrupted(home, asset, **options)
+    recipe, weights = job.recipe, job.run.path / layout.WEIGHTS
+    losses = losses or {0: 11.0, recipe.total_steps: 7.0}
+    curve = tuple(
+        Point(step, recipe.tokens_after(step), time_s * step / recipe.total_steps, loss)
+        for step, loss in losses.items()
+    )
+    publish(home / weights, "weights")
+    digest = Digest.of(home / weights)
+    fields = {
+        "files": {str(weights): digest},
+        "device": "a processor",
+        "ranks": 1,
+        "torch_version": "2.13.0",
+        "curve": curve,
+        "weights_sha256": digest.sha256,
+        "reloaded_val_loss": curve[-1].val_loss,
+    }
+    outcome = TrainResult(**fields | (result or {}))
+    records.write(home / job.run.path / layout.LEDGER, Ledger((Attempt(0.0, time_s + 5, 0.0),)))
+    records.write(home / job.run.path / layout.RESULT, outcome)
+    return Trained(job.run, job, outcome)
