@@ -66,7 +66,8 @@ class Verdict:
         return {"baseline": self.baseline, "candidate": self.candidate}
 
     def as_json(self) -> dict[str, Any]:
-        return vars(self) | {role: figures.as_json() for role, figures in self.sides.items()}
+        sides = {role: figures.as_json() for role, figures in self.sides.items()}
+        return vars(self) | sides | {"caveats": list(self.caveats)}
 
     def table(self) -> list[list[str]]:
         """The statistics as text, under a row of headings."""
