@@ -67,6 +67,8 @@ def _analyze(name: str, run: Trained, step: Step, *, again: bool) -> dict[str, A
     figures = {
         "asset": name,
         "bottleneck": summary.bottleneck,
+        "slowest_rank": summary.slowest.rank,
+        "ranks": summary.figures(),
         "run": str(run.id),
         "reused": reused,
         "dir": lab.store.locate(run.id.traces),

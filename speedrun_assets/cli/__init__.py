@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from speedrun_assets.cli import compare, doctor, manage, materialize, output, plan, sample
+from speedrun_assets.cli import compare, doctor, manage, materialize, output, plan, sample, traces
 from speedrun_assets.cli.options import with_run_options
 from training_code.errors import SpeedrunError, explain
 
@@ -21,6 +21,7 @@ app.command()(manage.ls)
 app.command()(manage.attach)
 app.command()(manage.cancel)
 app.command()(manage.prune)
+app.add_typer(traces.app, name="traces")
 app.command()(compare.compare)
 app.command()(sample.sample)
 app.command()(doctor.doctor)

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from tests.support.cli import invoke
@@ -17,7 +19,9 @@ def ui(tmp_path_factory):
 
 def runs(url):
     """Each run's status and assets, and the schedule or sensor that launched it."""
-    query = "{ runsOrError { ... on Runs { results { status tags { key value } assetSelection { path } } } } }"
+    time.sleep(1)  # it is polled, and the server shares its cores with the runs
+    fields = "status tags { key value } assetSelection { path }"
+    query = "{ runsOrError { ... on Runs { results { " + fields + " } } } }"
     found = []
     for run in graphql(url, query)["runsOrError"]["results"]:
         tags = {tag["key"]: tag["value"] for tag in run["tags"]}
