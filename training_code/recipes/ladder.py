@@ -242,8 +242,8 @@ class LadderRecipe(Recipe):
         item = 2 if bfloat16 else 4
         # Weights, gradients, two moments and a working copy; the logits and their gradient.
         fixed = 20 * self.parameters + 2 * item * LOSS_CHUNK_TOKENS * self.vocab
-        # A layer keeps two float32 residuals and 14 widths of activations for the backward pass.
-        per_token = (self.layers + 1) * self.width * (8 + 14 * item) * (1 if self.compile else 2)
+        # A layer keeps two float32 residuals and 16 widths of activations for the backward pass.
+        per_token = (self.layers + 1) * self.width * (8 + 16 * item) * (1 if self.compile else 2)
         return fixed / 2**30, per_token * self.seq_len / 2**30
 
 

@@ -1,0 +1,58 @@
+"""Time from launching a job to the end of its first update, with a cold and a warm compile cache."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.ratios import report
+from training_code import events, layout, records
+from training_code.jobs import TrainJob
+from training_code.plain.race import synthetic_data
+from training_code.recipes.ladder_steps import MUON
+
+_ROUNDS = 2
+
+
+def main() -> None:
+    cold_s, warm_s = [], []
+    for _ in range(_ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:
+            cold_s.append(first_update_s(Path(folder), seed=0, adam_lr=0.003))
+            warm_s.append(first_update_s(Path(folder), seed=1, adam_lr=0.002))
+    medians = statistics.median(warm_s), statistics.median(cold_s)
+    report("Time to the first update, warm against cold", *medians, "s", at_most=0.25)
+
+
+def first_update_s(home: Path, seed: int, adam_lr: float) -> float:
+    """Step 3 at tiny scale, through torchrun, with its first validation. The cache is in `home`."""
+    recipe = replace(MUON.at_scale("tiny"), steps=1, adam_lr=adam_lr).fitted(1, None)
+    run = layout.RunId("startup", f"{seed:016x}")
+    data = synthetic_data(home, recipe)
+    job = TrainJob(
+        run=run, scale="tiny", data=data, hardware="", code_version="", seed=seed, recipe=recipe
+    )
+    spec = home / run.path / layout.JOB
+    records.write(spec, job)
+    environment = os.environ | {
+        "TORCHINDUCTOR_CACHE_DIR": str(home / "cache"),
+        "TMPDIR": str(home),  # where torch keeps its precompiled headers
+        "SPEEDRUN_DEVICE": "cpu",
+        "WANDB_MODE": "disabled",
+    }
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+
+    began = time.time()
+    subprocess.run([*torchrun, "-m", "training_code", spec], env=environment, check=True)
+    stream = events.parse(spec.with_name(layout.EVENTS).read_bytes())
+    return next(event.at for event in stream if event.kind == "train") - began

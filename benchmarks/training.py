@@ -1,0 +1,55 @@
+"""Tokens a second and peak memory, against the plain compiled form of the same recipe."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from benchmarks.ratios import report
+from training_code.plain.race import Entry, Standing, race
+from training_code.recipes.base import Recipe
+from training_code.recipes.ladder_steps import LONG_ROWS, SOFT_CAP
+from training_code.recipes.modded import ModdedRecipe
+from training_code.runtime import has_fast_bfloat16
+
+_CPU = torch.device("cpu")
+
+
+def small() -> None:
+    sizes = {"layers": 4, "width": 128, "heads": 2, "rows_per_step": 16, "seq_len": 256}
+    recipe = SOFT_CAP.changed(sizes | {"val_tokens": 256})
+    fast, plain = _speed("step 5 at the small size", recipe, (0,), 5, _target(3, 2.5))
+    peaks = fast.peak_memory_mib, plain.peak_memory_mib
+    report("Peak memory there", *peaks, "MiB", at_most=_target(0.5, 0.4))
+
+
+def full_model() -> None:
+    recipe = replace(SOFT_CAP, rows_per_step=2, val_tokens=1024)
+    _speed("step 5 at 124M, 2 rows of 1,024", recipe, (0,), 2, _target(1.4, 1.2))
+
+
+def long_rows() -> None:
+    _speed("step 6 at tiny scale", LONG_ROWS.at_scale("tiny"), (0,), 5, _target(2, 1.7))
+
+
+def record() -> None:
+    """The second of three stages has the mean batch. Adam steps on every other update."""
+    recipe = ModdedRecipe().at_scale("tiny")
+    steps = recipe.schedule.stages[1][:2]
+    _speed("modded_nanogpt at tiny scale", recipe, steps, 4, _target(2, 1.7))
+
+
+def _speed(
+    what: str, recipe: Recipe, steps: Sequence[int], rounds: int, target: float
+) -> tuple[Standing, Standing]:
+    entry = Entry(recipe, steps)
+    fast, plain, runtime = race(entry, entry, _CPU, rounds)
+    if not runtime.compiled:
+        print("Nothing compiles on this machine, so both sides ran uncompiled.")
+    speeds = fast.tokens_per_s, plain.tokens_per_s
+    report(f"Tokens a second, {what}", *speeds, "tokens/s", at_least=target)
+    return fast, plain
+
+
+def _target(with_fast_bf16: float, without: float) -> float:
+    return with_fast_bf16 if has_fast_bfloat16(_CPU) else without

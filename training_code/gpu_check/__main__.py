@@ -1,0 +1,127 @@
+"""`python -m training_code.gpu_check`: parity, kernels and speed on one GPU.
+
+It fails if any result is wrong. Speed is reported beside its target, and fails nothing.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from training_code import machine, parity
+from training_code.gpu_check import kernels, speed
+from training_code.models.loss import SoftCap
+from training_code.models.modded.head import CAP
+from training_code.models.modded.kernels import choose_attention, choose_head
+from training_code.parity.harness import Finding
+from training_code.recipes.base import Scale
+from training_code.recipes.ladder import LOSS_CHUNK_TOKENS, LadderRecipe
+from training_code.recipes.ladder_steps import LONG_ROWS, MUON
+from training_code.recipes.modded import ModdedRecipe
+from training_code.runtime import Runtime
+
+Check = tuple[str, Callable[[], str]]
+"""A title, and a function that says what it found or raises."""
+
+
+class MismatchError(Exception):
+    pass
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m training_code.gpu_check", description=__doc__)
+    parser.add_argument(
+        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses it at toy sizes"
+    )
+    on_gpu = parser.parse_args(arguments).device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        print(
+            f"No GPU: torch {torch.__version__} finds no CUDA device. Run this on a machine with "
+            "one, or on Modal with `speedrun doctor --gpu H100`.",
+            file=sys.stderr,
+        )
+        return 1
+
+    os.environ["WANDB_MODE"] = "disabled"  # the parity cases are runs of the real loop
+    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    scale: Scale = "full" if on_gpu else "smoke"
+    runtime = Runtime.detect(MUON.at_scale(scale), device)
+    print(f"{machine.device_name(device)}, torch {torch.__version__}", *runtime.fallbacks, sep="\n")
+    with tempfile.TemporaryDirectory() as folder:
+        return run([*_correctness(runtime, scale, Path(folder)), *speed.checks(device, scale)])
+
+
+def run(checks: Iterable[Check]) -> int:
+    """One failure stops nothing: a rented GPU should tell all that it can in one visit."""
+    failed = 0
+    for title, check in checks:
+        began = time.perf_counter()
+        try:
+            mark, found = "ok", check()
+        except Exception as error:
+            if not isinstance(error, MismatchError):
+                traceback.print_exc()
+            mark, found, failed = "FAILED", str(error).partition("\n")[0], failed + 1
+        print(f"{mark:6} {title}: {found} ({time.perf_counter() - began:.0f} s)", flush=True)
+        torch.cuda.empty_cache()  # the timed trainers are processes of their own, and need the room
+    print(f"{failed} failed." if failed else "All passed.")
+    return int(failed > 0)
+
+
+def judge(findings: Iterable[Finding]) -> str:
+    found = list(findings)
+    if wrong := [str(finding) for finding in found if not finding.passed]:
+        raise MismatchError(
+            f"{len(wrong)} of {len(found)} values are wrong. {'; '.join(wrong[:3])}"
+        )
+    worst = max(finding.error / finding.bound for finding in found if finding.bound)
+    return f"{len(found)} values, the worst at {worst:.0%} of its tolerance"
+
+
+def _correctness(runtime: Runtime, scale: Scale, home: Path) -> Iterator[Check]:
+    def judged(check: Callable[..., Iterable[Finding]], *arguments: object) -> Callable[[], str]:
+        return lambda: judge(check(*arguments))
+
+    exact = replace(runtime, dtype=torch.float32, compiled=False)
+    for case in sorted(parity.CASES.glob("*.json")):
+        yield f"parity, {case.stem}", judged(parity.run_case, case, home / case.stem, exact)
+
+    # Sizes that end in a short chunk, and windows that end inside a block and on its edge.
+    tokens, vocab = (LOSS_CHUNK_TOKENS + 64, MUON.vocab) if runtime.on_gpu else (70, 131)
+    for name, cap, targets in (
+        ("no", None, 1),
+        ("a", SoftCap(30, 30), 1),
+        ("the record's", CAP, 3),
+    ):
+        check = judged(kernels.check_loss, runtime, cap, tokens, vocab, targets)
+        yield f"fused loss with {name} cap", check
+    for window in (5, 256):
+        yield f"window of {window}", judged(kernels.check_attention, runtime, 1024, window)
+    yield "batched Muon", judged(kernels.check_muon, runtime, MUON.at_scale(scale).width)
+    for step, recipe in ((3, MUON), (6, LONG_ROWS)):
+        small: LadderRecipe = recipe.at_scale("tiny" if runtime.on_gpu else "smoke")
+        yield f"an update of step {step}", judged(kernels.check_update, runtime, small, home)
+    yield "the record's kernels", partial(_record_kernels, runtime, scale)
+
+
+def _record_kernels(runtime: Runtime, scale: Scale) -> str:
+    """The record tests each kernel as it chooses it, and falls back from one that is wrong."""
+    recipe = ModdedRecipe().at_scale(scale)
+    (_, attention), (_, head) = choose_attention(recipe, runtime), choose_head(recipe, runtime)
+    found = f"{attention}; the head in {head}"
+    # FlashAttention 3 is an optional package, and PyTorch's own kernel stands in for it.
+    if "flash attention failed" in attention or "failed" in head or "differs" in attention:
+        raise MismatchError(found)
+    return found
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

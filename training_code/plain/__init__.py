@@ -1,0 +1,1 @@
+"""Each recipe family written the usual way: what the fast trainers are checked and timed against."""
