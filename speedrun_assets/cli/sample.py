@@ -7,7 +7,7 @@ from typer import Argument, Option
 from speedrun_assets.cli import output
 from speedrun_assets.cli.manage import open_lab
 from speedrun_assets.cli.output import JsonOption, TargetOption
-from speedrun_assets.workbench.evaluation import ask
+from speedrun_assets.workbench.evaluation import ask, fetch_model
 from speedrun_assets.workbench.lookup import find_run
 from training_code.queries import Sampling
 
@@ -28,8 +28,9 @@ def sample(
     sampling = Sampling(max_tokens=max_tokens, seed=seed, temperature=temperature, top_k=top_k)
     lab = open_lab(target)
     run = find_run(lab.runs, asset, lab.settings.scale)
-    output.say(f"{run.id}: {run.job.scale} scale, val_loss {run.result.final.val_loss:.4f}")
-    [text] = ask(lab.store, run, (prompt,), sampling).samples
+    run_dir = fetch_model(lab.store, run)
+    output.say(f"{run_dir}: {run.job.scale} scale, val_loss {run.result.final.val_loss:.4f}")
+    [text] = ask(run_dir, (prompt,), sampling).samples
     if as_json:
         source = {"asset": run.id.asset, "fingerprint": run.id.fingerprint}
         output.print_json({**source, "prompt": prompt, **vars(sampling), "text": text})

@@ -38,21 +38,16 @@ def evaluate(
     with suppress(OSError, SpeedrunError):
         return records.read(Answer, kept)
 
+    run_dir = fetch_model(store, run)
     exam = Exam(rows=rows, file=str(file), from_hub=not hellaswag) if rows else None
-    answer = ask(store, run, PROMPTS, _SAMPLING, exam)
+    answer = ask(run_dir, PROMPTS, _SAMPLING, exam)
     if answer.problem is None:
         records.write(kept, answer)
     return answer
 
 
-def ask(
-    store: Store,
-    run: Trained,
-    prompts: tuple[str, ...],
-    sampling: Sampling,
-    hellaswag: Exam | None = None,
-) -> Answer:
-    """Raises unless there is at least a sample for each prompt."""
+def fetch_model(store: Store, run: Trained) -> Path:
+    """A folder on this machine that `load_model` can open."""
     if run.result.weights_sha256 is None:
         raise SpeedrunError(
             f"{run.id.asset} is a script, whose model only it can load. Use a recipe."
@@ -64,8 +59,14 @@ def ask(
             f"{store.locate(run.id.path / layout.WEIGHTS)} has been deleted. "
             f"Train it again with `speedrun run {run.id.asset}`."
         ) from None
-    folder = str(files[0].parent)
-    query = Query(run_dir=folder, prompts=prompts, sampling=sampling, hellaswag=hellaswag)
+    return files[0].parent
+
+
+def ask(
+    run_dir: Path, prompts: tuple[str, ...], sampling: Sampling, hellaswag: Exam | None = None
+) -> Answer:
+    """Raises unless there is at least a sample for each prompt."""
+    query = Query(run_dir=str(run_dir), prompts=prompts, sampling=sampling, hellaswag=hellaswag)
     child = subprocess.run(
         [sys.executable, "-P", "-m", "training_code.evaluation"],
         input=records.dumps(query).encode(),
@@ -76,7 +77,7 @@ def ask(
     if child.returncode:
         complaint = child.stderr.decode(errors="replace").strip()[-2000:]
         raise SpeedrunError(
-            f"Evaluating {run.id} ended with status {child.returncode}. "
+            f"Evaluating {run_dir} ended with status {child.returncode}. "
             + (complaint or "It may have run out of memory: close other programs and try again.")
         )
     answer = records.loads(Answer, child.stdout, "The evaluation's answer")
