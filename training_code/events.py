@@ -1,13 +1,6 @@
 """A run's story as an append-only, numbered stream that any process can replay.
 
-| kind       | data                                                                   |
-|------------|------------------------------------------------------------------------|
-| start      | step, steps, message: an attempt begins, from that step                |
-| train      | step, steps, tokens, train_time_s, train_loss, and the family's own    |
-| val        | step, steps, tokens, train_time_s, val_loss, and the family's own      |
-| checkpoint | step, seconds                                                          |
-| note       | message                                                                |
-| warning    | message                                                                |
+`docs/formats.md` lists the kinds of event.
 """
 
 import os
