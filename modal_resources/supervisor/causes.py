@@ -93,7 +93,7 @@ def _clues(output: str) -> Iterator[tuple[Weight, str]]:
             yield Weight.EXITED, _killed(who, -code)
         elif code < 0:
             yield Weight.KILLED, _killed(who, -code)
-        else:
+        elif code != 1 or ERROR_PREFIX not in output:  # or its error line has said more
             yield _exited(f"{who} exited with status {code}", output, Weight.EXITED)
 
 

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO
 
 import psutil
@@ -63,11 +64,12 @@ class Crew:
 
 
 @contextmanager
-def assemble(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[Crew]:
-    """Start `command` in an empty folder. Nothing that it starts outlives the block."""
+def assemble(
+    command: Sequence[str], environment: Mapping[str, str], folder: Path
+) -> Iterator[Crew]:
+    """Start `command` in `folder`. Nothing that it starts outlives the block."""
     mark = uuid.uuid4().hex
     with (
-        tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True) as folder,
         # Not a pipe, which would stall the ranks whenever this process is slow to read.
         tempfile.TemporaryFile("a+b") as output,
         subprocess.Popen(

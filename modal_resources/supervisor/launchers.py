@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import shlex
 import socket
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ RAY_DASHBOARD_PORT = 8265
 """On node 0, when the launch asks for the dashboard."""
 
 CODE_ROOT = Path(training_code.__file__).parents[1]
+_INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 @dataclass(frozen=True)
@@ -63,14 +65,16 @@ def command(launch: Launch, node: Node, meeting: Rendezvous, specs: Sequence[Pat
     ]
 
 
-def environment(hardware: Hardware, node: Node, meeting: Rendezvous, cache: Path) -> dict[str, str]:
+def environment(
+    hardware: Hardware, node: Node, meeting: Rendezvous, *, cache: Path, scratch: Path
+) -> dict[str, str]:
     """This process's environment, with defaults for what the user has not set."""
     ranks_here = hardware.ranks if node.on_loopback else hardware.procs
     cache /= re.sub(r"[^\w.]+", "-", f"{hardware.device} torch {_torch_version()}")
     defaults = {
         "SPEEDRUN_DEVICE": "cuda" if hardware.on_gpu else "cpu",
         "OMP_NUM_THREADS": str(max(1, usable_cores() // ranks_here)),
-        "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
+        _INDUCTOR_CACHE: str(cache / "inductor"),
         "TRITON_CACHE_DIR": str(cache / "triton"),
     }
     # Otherwise gloo listens wherever the host's name resolves to, which peers may not reach.
@@ -90,7 +94,9 @@ def environment(hardware: Hardware, node: Node, meeting: Rendezvous, cache: Path
         first = node.rank * hardware.procs
         required["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + hardware.procs])
     inherited = {name: value for name, value in os.environ.items() if name != "LOCAL_RANK"}
-    return defaults | inherited | required
+    variables = defaults | inherited | required
+    variables[_INDUCTOR_CACHE] = _without_spaces(variables[_INDUCTOR_CACHE], scratch / "inductor")
+    return variables
 
 
 def python_path(code_root: Path) -> str:
@@ -106,6 +112,15 @@ def free_ports(count: int) -> tuple[int, ...]:
         for probe in sockets:
             probe.bind(("127.0.0.1", 0))
         return tuple(probe.getsockname()[1] for probe in sockets)
+
+
+def _without_spaces(folder: str, link: Path) -> str:
+    """Inductor puts its cache's path on the compiler's command line unquoted."""
+    if shlex.quote(folder) == folder:
+        return folder
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    link.symlink_to(Path(folder).absolute())
+    return str(link)
 
 
 def _interface_of(address: str) -> str | None:

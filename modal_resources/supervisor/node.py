@@ -6,7 +6,10 @@ from typing import Protocol
 
 
 class Mailbox(Protocol):
-    """Messages that every node can read, since nodes may not share files. Empty at the start."""
+    """Messages that every node can read, since nodes may not share files.
+
+    It starts empty. If it has an outage, it delays messages and does not raise.
+    """
 
     def get(self, key: str, /) -> str | None: ...
 

@@ -1,12 +1,13 @@
 """How nodes work through a launch together.
 
-Jobs that share one torchrun form a stage. Node 0 announces each stage and every node runs it. Node 0
-calls a halt when it is done, and any node does when it fails or is stopped. Each then winds its
-ranks down and reports. Node 0 weighs the reports and announces the next stage. An empty stage ends
-the launch.
+Jobs that share one torchrun form a stage. Node 0 announces each stage and every node runs it.
+Node 0 calls a halt when it is done, and any node does when it fails or is stopped. Each then winds
+its ranks down and reports. Node 0 weighs the reports and announces the next stage. An empty stage
+ends the launch.
 """
 
 import itertools
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -109,30 +110,32 @@ class _Member:
         # Every node writes the specs, since it may not see the files of node 0.
         specs = [write_spec(self.home, job) for job in jobs]
         command = launchers.command(self.launch, self.node, stage.meeting, specs)
-        environment = launchers.environment(
-            self.launch.hardware, self.node, stage.meeting, self.cache
-        )
+        # Away from the user's files, which could shadow modules. Ray's sockets need a short path.
+        with tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True) as name:
+            scratch = Path(name)
+            environment = launchers.environment(
+                self.launch.hardware, self.node, stage.meeting, cache=self.cache, scratch=scratch
+            )
+            with assemble(command, environment, scratch) as crew:
+                return self.watch(crew, jobs, f"halt-{stage.number}")
+
+    def watch(self, crew: Crew, jobs: Sequence[Job], halt_key: str) -> Cause | None:
         asked, halt = None, None
-        with assemble(command, environment) as crew:
-            try:
-                while not (asked or halt):
-                    time.sleep(self.poll_s)
-                    exit_code = crew.exit_code
-                    if ERROR_PREFIX.encode() in self.record(crew, jobs) or exit_code:
-                        halt = "failed"
-                    elif self.is_done(jobs, exit_code):
-                        halt = "done"
-                    else:
-                        asked = self.reason_to_stop()
-                        halt = self.node.mailbox.get(f"halt-{stage.number}")
-            finally:
-                try:
-                    self.node.mailbox.put(f"halt-{stage.number}", halt or "stopped")
-                finally:
-                    linger_s = LINGER_S if halt == "failed" else 0.0
-                    crew.wind_down(lambda: self.record(crew, jobs), linger_s)
-                    exit_code = crew.exit_code
-                    self.record(crew, jobs)
+        try:
+            while not (asked or halt):
+                time.sleep(self.poll_s)
+                exit_code = crew.exit_code
+                if ERROR_PREFIX.encode() in self.record(crew, jobs) or exit_code:
+                    halt = "failed"
+                elif self.is_done(jobs, exit_code):
+                    halt = "done"
+                else:
+                    asked, halt = self.reason_to_stop(), self.node.mailbox.get(halt_key)
+        finally:
+            self.node.mailbox.put(halt_key, halt or "stopped")
+            crew.wind_down(lambda: self.record(crew, jobs), LINGER_S if halt == "failed" else 0.0)
+            exit_code = crew.exit_code
+            self.record(crew, jobs)
         found = diagnose(crew.tail, exit_code, node=self.node.rank, nodes=len(self.node.addresses))
         return weightiest([found, Cause(int(Weight.ASKED), asked) if asked else None])
 

@@ -23,7 +23,14 @@ def eight_bare_cores(monkeypatch):
 
 
 def environment(hardware, node):
-    return launchers.environment(hardware, node, MEETING, Path("/cache"))
+    return launchers.environment(hardware, node, MEETING, cache=Path("/cache"), scratch=Path())
+
+
+def test_inductor_reaches_a_cache_with_spaces_in_its_path_through_a_link(tmp_path):
+    cache = tmp_path / "Ann's home"
+    variables = launchers.environment(CPU, HERE, MEETING, cache=cache, scratch=tmp_path)
+    given = Path(variables["TORCHINDUCTOR_CACHE_DIR"])
+    assert given.parent == tmp_path and given.is_dir() and given.resolve().is_relative_to(cache)
 
 
 def test_ranks_divide_the_cores_of_the_machine_that_they_share():

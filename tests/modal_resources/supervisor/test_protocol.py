@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import zipfile
@@ -222,6 +223,18 @@ def test_nodes_that_share_no_files_go_through_every_stage(home, tmp_path):
 def test_a_failure_on_any_node_fails_the_job_with_that_nodes_error(home, actions, message):
     ending = run_cluster([home, home], launch(job("one", actions), nodes=2))
     assert ending.status == "failed" and ending.message.startswith(message)
+
+
+def test_node_0_may_work_on_after_the_others_are_done(home):
+    one = job("one", {"0": "wait finish", "1": "describe"})
+    polls_since = itertools.count()
+
+    def let_go_later():
+        if (home / one.run.path / "seen-1").exists() and next(polls_since) == 10:
+            (home / one.run.path / "go").touch()
+        return False
+
+    assert run_cluster([home, home], launch(one, nodes=2), stop_requested=let_go_later) is None
 
 
 def test_a_stop_on_node_0_reaches_the_others(home):
