@@ -66,6 +66,8 @@ def trace(job: TraceJob, home: Path, runtime: Runtime) -> TraceResult | None:
     tracker = Tracker(job, home / job.run.path)
     tracker.upload_traces(trace_files(folder))
     tracker.close()
+    if tracker.problem:
+        print(tracker.problem, flush=True)
     return TraceResult(
         files={str(job.of.traces / path.name): Digest.of(path) for path in trace_files(folder)},
         device=machine.device_name(runtime.device),

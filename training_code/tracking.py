@@ -41,13 +41,10 @@ def is_offline() -> bool:
 
 
 def is_enabled() -> bool:
-    env = os.environ
-    if env.get("WANDB_MODE") == "disabled" or env.get("WANDB_DISABLED", "").lower() in (
-        "1",
-        "true",
-    ):
+    switched_off = os.environ.get("WANDB_DISABLED", "").lower() in ("1", "true")
+    if switched_off or os.environ.get("WANDB_MODE") == "disabled":
         return False
-    return is_offline() or bool(env.get("WANDB_API_KEY"))
+    return is_offline() or bool(os.environ.get("WANDB_API_KEY"))
 
 
 class Tracker:

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -167,7 +168,9 @@ def _sentence(row: "Row", column: str) -> str:
 
 def _label(row: "Row") -> int:
     value = row.values["label"]
-    word = re.sub(r"(?<=\d)[.,]0{1,2}$", "", str(value).strip().lower())  # a spreadsheet's 1.0
+    word = str(value).strip().lower()
+    with suppress(ValueError):
+        word = repr(float(word.replace(",", "."))).removesuffix(".0")  # a spreadsheet's 1,00
     if word not in _LABELS:
         raise row.error(f"the label is {value!r:.40}. Use 1 for a paraphrase and 0 for any other.")
     return _LABELS[word]

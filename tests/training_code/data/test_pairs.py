@@ -48,6 +48,7 @@ FORMS = {
         ["Quality\t#1 String\t#2 String", *(f"{y}\t{a}\t{b}" for a, b, y in PAIRS)]
     ).encode("utf-8-sig"),
     "decimals.csv": spreadsheet(";", rows=[(a, f" {b} ", f"{y},0") for a, b, y in PAIRS]).encode(),
+    "exponents.csv": spreadsheet(",", rows=[(a, b, f"{y}E+00") for a, b, y in PAIRS]).encode(),
     "booleans.json": json.dumps(as_json((a, b, bool(y)) for a, b, y in PAIRS)).encode(),
     "lines.json": "\r\n\r\n".join(map(json.dumps, as_json(PAIRS))).encode(),
     "table.parquet": parquet(),

@@ -17,6 +17,8 @@ from training_code.regions import REGIONS
 from training_code.trace_format import trace_files
 from training_code.trainers import build_trainer
 
+pytestmark = pytest.mark.xdist_group("pairs")
+
 
 def trainer_for(job, home, runtime=CPU, seed=0):
     torch.manual_seed(seed)
@@ -110,11 +112,11 @@ def test_a_run_saved_on_two_ranks_continues_on_one(two_ranks):
 
 
 def test_a_resumed_run_ends_with_the_very_same_weights_across_a_pass(tmp_path):
-    job = pairs_job(tmp_path, changes={"steps": 6, "rows_per_step": 256}, checkpoint_every=3)
+    job = pairs_job(tmp_path, changes={"steps": 20, "rows_per_step": 64}, checkpoint_every=11)
     unbroken = loop.train(job, tmp_path, CPU)
     (tmp_path / job.run.path / layout.RESULT).unlink()
     resumed = loop.train(job, tmp_path, CPU)
-    assert resumed.resumed_from_step == 3 and resumed.epochs == 6 * 256 / 1036
+    assert resumed.resumed_from_step == 11 and resumed.epochs == 20 * 64 / 1036
     assert resumed.weights_sha256 == unbroken.weights_sha256
 
 
