@@ -1,9 +1,13 @@
 """How many shards a run needs, and the refusal of too few tokens. Sizes are in tokens."""
 
+import bisect
+import itertools
 from collections.abc import Iterable, Sequence
 
 from training_code.data.spec import Need
 from training_code.errors import SpeedrunError
+
+_SMALLER = "Make updates smaller (rows_per_step and seq_len, or micro_tokens in modded_nanogpt)"
 
 
 def covers(need: Need, train_sizes: Sequence[int]) -> bool:
@@ -36,25 +40,29 @@ def check_validation(need: Need, name: str, val_size: int, remedy: str = "") -> 
 def one_pass(need: Need, name: str, train_sizes: Sequence[int], remedy: str = "") -> int:
     """Tokens in the training shards that the run cycles. Refuses too few."""
     sizes = train_sizes[: need.train_shards]
-    usable = sum(size for size in sizes if size >= need.read_tokens)
-    more = remedy or "use more data"
-    if len(sizes) < len(train_sizes):
-        more = f"raise train_shards, up to {len(train_sizes):,}"
     if sizes and max(sizes) < need.read_tokens:
         raise SpeedrunError(
             f"{name} has too little for one update: its largest training shard holds "
             f"{max(sizes):,} tokens, and the run takes {need.read_tokens:,} from a shard at once. "
-            f"Make updates smaller (rows_per_step, seq_len), or {remedy or 'use larger shards'}."
+            f"{_SMALLER}, or {remedy or 'use larger shards'}."
         )
-    if usable < need.update_tokens:
-        raise SpeedrunError(
-            f"{name} has too little for one update: {usable:,} training tokens, and an update "
-            f"reads {need.update_tokens:,}. Make updates smaller (rows_per_step, seq_len), "
-            f"or {more}."
+    usable = list(itertools.accumulate(n * (n >= need.read_tokens) for n in (0, *train_sizes)))
+    held = usable[len(sizes)]
+
+    def more(tokens: int) -> str:
+        enough = bisect.bisect_left(usable, tokens)
+        return (
+            f"set train_shards to {enough}" if enough < len(usable) else remedy or "use more data"
         )
-    if need.single_pass and usable < (need.train_tokens or 0):
+
+    if held < need.update_tokens:
         raise SpeedrunError(
-            f"{name} has {usable:,} training tokens, and this recipe reads {need.train_tokens:,} "
-            f"without repeating any. Lower steps, or {more}."
+            f"{name} has too little for one update: {held:,} training tokens, and an update "
+            f"reads {need.update_tokens:,}. {_SMALLER}, or {more(need.update_tokens)}."
+        )
+    if need.single_pass and held < (wanted := need.train_tokens or 0):
+        raise SpeedrunError(
+            f"{name} has {held:,} training tokens, and this recipe reads {wanted:,} without "
+            f"repeating any. Train for fewer steps, or {more(wanted)}."
         )
     return sum(sizes)

@@ -55,12 +55,15 @@ def _fetch(name: str) -> Path:
     from training_code.data import hub  # slow to import
 
     def download() -> Path:
-        path = Path(
-            huggingface_hub.hf_hub_download(
+        try:
+            found = huggingface_hub.hf_hub_download(
                 REPO, name, endpoint=hub.endpoint(), force_download=isinstance(cached, str)
             )
-        )
-        if sha256_of(path) != _SHA256[name]:
+        except OSError as error:
+            if type(error) is OSError and error.errno is None:  # the client's own check of the size
+                raise hub.BadReplyError("it is cut short") from None
+            raise
+        if sha256_of(path := Path(found)) != _SHA256[name]:
             path.resolve().unlink()
             raise hub.BadReplyError("it does not have the published SHA-256")
         return path

@@ -54,28 +54,39 @@ def read(path: Path, columns: Columns) -> Iterator[Row]:
 
 
 def _find_header(path: Path, columns: Columns) -> _Layout | None:
-    """The first line that names the wanted columns. A title may stand above it."""
+    """The first line that names the wanted columns. A title may stand above it.
+
+    A title is narrower than its table, which tells it from a header with the wrong names.
+    """
     filled = ((n, line) for n, line in enumerate(text.lines(path), 1) if line.strip())
-    refusal = None
+    refusal, title_width = None, 0
     for number, line in itertools.islice(filled, _TITLE_LINES):
         line = line[:_HEADER_CHARS].rstrip("\n")
         present = sorted((s for s in _SEPARATORS if s in line), key=line.count, reverse=True)
-        for separator in present or _NO_SEPARATOR:
-            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        readings = {separator: _names(line, separator) for separator in present or _NO_SEPARATOR}
+        for separator, names in readings.items():
+            if len(names) <= title_width:
+                continue
             try:
-                places = columns.find(tuple(names))
+                places = columns.find(names)
             except MissingColumnError as error:
                 refusal = refusal or broken(path, number, str(error))
                 continue
             except SpeedrunError as error:
                 raise broken(path, number, str(error)) from None
-            while len(names) > 1 and not names[-1].strip():
-                names.pop()
             spaced = line.count(separator + " ") == line.count(separator) > 0
             return _Layout(number, len(names), places, separator, spaced, '"' in line)
+        title_width = max(title_width, *map(len, readings.values()))
     if refusal:
         raise refusal
     return None
+
+
+def _names(line: str, separator: str) -> tuple[str, ...]:
+    names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    while names and not names[-1].strip():
+        names.pop()
+    return tuple(names)
 
 
 def _records(path: Path, layout: _Layout) -> Iterator[tuple[int, list[str], str]]:

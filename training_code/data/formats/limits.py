@@ -31,8 +31,10 @@ class Unpacked(Generic[T]):
     """How much of the archive has been read so far."""
 
 
-def within_expansion(unpack: Callable[[], Iterator[Unpacked[T]]], name: object) -> Iterator[T]:
-    """An archive's contents. Its start is unpacked twice, to refuse a bomb before any slow work."""
+def within_expansion(
+    unpack: Callable[[], Iterator[Unpacked[T]]], name: object, look_ahead: bool = True
+) -> Iterator[T]:
+    """An archive's contents. Looking ahead at its start refuses a bomb before any slow work."""
 
     def checked() -> Iterator[Unpacked[T]]:
         total_bytes = 0
@@ -46,7 +48,7 @@ def within_expansion(unpack: Callable[[], Iterator[Unpacked[T]]], name: object) 
                 )
             yield part
 
-    for part in checked():
+    for part in checked() if look_ahead else ():
         if EXPANSION * part.from_bytes > 2 * UNPACKED_BYTES:
             break
     return (part.content for part in checked())

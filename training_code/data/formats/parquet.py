@@ -27,7 +27,8 @@ def read(source: Path | BinaryIO, name: str, columns: Columns) -> Iterator[Row]:
         except SpeedrunError as error:
             raise SpeedrunError(f"{name}: {error}") from None
         stored = list(wanted.values())
-        for batch in limits.within_expansion(lambda: _batches(file, stored), name):
+        on_disk = isinstance(source, Path)  # elsewhere, looking ahead means fetching twice
+        for batch in limits.within_expansion(lambda: _batches(file, stored), name, on_disk):
             for record in batch.to_pylist():
                 number += 1
                 values = {key: _decoded(record[column]) for key, column in wanted.items()}

@@ -50,7 +50,7 @@ def chunks(path: Path) -> Iterator[str]:
                 text = text.removeprefix("\ufeff")
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
-                raise broken(path, line, "it holds NUL bytes, so it is not text. Leave it out.")
+                raise broken(path, line, "it holds NUL bytes, which text does not. Remove them.")
             line += text.count("\n")
             if text:
                 yield text

@@ -1,0 +1,56 @@
+"""Documents with everything that trips a reader, and the tokens that they must give."""
+
+import json
+import random
+from functools import cache
+
+import numpy as np
+import tiktoken
+from tiktoken_ext.openai_public import r50k_pat_str
+
+from training_code.data import shards, sources
+from training_code.data.spec import EOT, Need
+from training_code.data.tokenizer import gpt2
+
+DOCUMENTS = [
+    "Plain words, with a comma; and a semicolon.",
+    '"Quoted" at the start, and he said "hi".',
+    "Two\nlines,\n\nthen a\ttab and a back\\slash",
+    "Café, naïve, 東京 and 🙂",
+    "A literal <|endoftext|> in the middle<|endoftext|>",
+    "  Spaces at both ends  ",
+    "1234",
+]
+
+
+@cache
+def _reference():
+    """tiktoken's own pattern, so that the product's faster one is held to it."""
+    ranks = gpt2()._mergeable_ranks
+    return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+
+
+def expected_tokens(documents):
+    """As llm.c makes them."""
+    return [token for text in documents for token in (EOT, *_reference().encode_ordinary(text))]
+
+
+def prose(documents, words=100, seed=0):
+    choose = random.Random(seed).choices
+    vocabulary = " ".join(DOCUMENTS).split(" ")
+    return [f"No. {i}: " + " ".join(choose(vocabulary, k=words)) for i in range(documents)]
+
+
+def jsonl(documents, column="text"):
+    rows = ({"id": i, column: text} for i, text in enumerate(documents))
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def prepared(data, root, need=None, *, shard_tokens=None, workers=1, on_progress=lambda *_: None):
+    source = sources.identify(str(data), root, shard_tokens=shard_tokens)
+    return sources.prepare(source, need or Need(), root, on_progress, workers=workers)
+
+
+def tokens_in(dataset, root):
+    paths = [root / dataset.folder / file.name for file in (dataset.val, *dataset.train)]
+    return np.concatenate([shards.open_shard(path) for path in paths]).tolist()

@@ -1,0 +1,271 @@
+import io
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support.corpora import expected_tokens, jsonl, prepared, prose, tokens_in
+from tests.support.hub import LoopbackHub, shard_bytes
+from training_code.data import hub as client
+from training_code.data import sources, token_stream, tokenizer
+from training_code.data.official import OFFICIAL
+from training_code.data.spec import Need
+from training_code.errors import SpeedrunError
+
+SHARDS = np.random.default_rng(0).integers(0, 50257, (4, 20_000)).tolist()
+VAL, FIRST, SECOND, THIRD = OFFICIAL["fineweb"].names[:4]
+TWO = Need(train_shards=2)
+SMALL = Need(val_tokens=500, train_shards=12, train_tokens=2000, read_tokens=65)
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "root"
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    seconds = []
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=seconds.append))
+    return seconds
+
+
+@pytest.fixture
+def hub(monkeypatch, waits):
+    with LoopbackHub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        hub.add_official(SHARDS)
+        yield hub
+
+
+def whole(count):
+    return [token for shard in SHARDS[:count] for token in shard]
+
+
+def test_only_what_is_needed_and_missing_is_fetched_at_the_pinned_revision(hub, root):
+    one = prepared("fineweb", root, Need(train_shards=1))
+    two = prepared("fineweb", root, TWO)
+    assert tokens_in(two, root) == whole(3)
+    assert (one.version, one.train) == (two.version, two.train[:1])
+    assert hub.downloads == {VAL: 1, FIRST: 1, SECOND: 1}
+    assert sorted(path.name for path in root.glob("*.bin")) == [FIRST, SECOND, VAL]
+    assert all(OFFICIAL["fineweb"].revision in path for _, path in hub.requests)
+
+    hub.requests.clear()
+    assert prepared("fineweb", root, TWO) == two
+    assert hub.requests == []
+
+
+def test_several_shards_download_at_once(hub, root):
+    together = threading.Barrier(3, timeout=60)
+    hub.before_download = lambda _: together.wait()
+    progress = []
+    prepared("fineweb", root, TWO, on_progress=lambda *report: progress.append(report))
+    assert not together.broken
+    assert progress[-1][1:] == (3 * 41_024, 3 * 41_024)
+
+
+@pytest.mark.parametrize("fault", ["flip", "short"])
+def test_a_bad_body_never_materializes_and_only_it_is_fetched_again(hub, root, fault):
+    hub.faults[FIRST] = [fault] * 99
+    with pytest.raises(SpeedrunError, match=f"Could not fetch .*{FIRST}.* in 6 tries"):
+        prepared("fineweb", root, TWO)
+    assert sorted(path.name for path in root.iterdir()) == [".cache", SECOND, VAL]
+
+    hub.faults.clear()
+    hub.downloads.clear()
+    assert tokens_in(prepared("fineweb", root, TWO), root) == whole(3)
+    assert hub.downloads == {FIRST: 1}
+
+
+@pytest.mark.parametrize("obeys_range", [True, False])
+@pytest.mark.parametrize("fault", [503, 500, 429, "cut", "flip", "short"])
+def test_one_fault_is_retried(hub, root, fault, obeys_range):
+    hub.faults[FIRST], hub.obeys_range = [fault], obeys_range
+    assert tokens_in(prepared("fineweb", root, TWO), root) == whole(3)
+    assert hub.downloads == {VAL: 1, FIRST: 2, SECOND: 1}
+
+
+def test_a_cut_connection_continues_where_it_stopped(hub, root):
+    hub.faults[FIRST] = ["cut"] * 8
+    assert tokens_in(prepared("fineweb", root, TWO), root) == whole(3)
+    assert hub.sent_bytes[FIRST] == len(shard_bytes(SHARDS[1]))
+
+
+def test_waits_grow_and_obey_the_server(hub, root, waits):
+    hub.head_faults[VAL], hub.faults[VAL] = [502], [429, 503, 503]
+    prepared("fineweb", root, TWO)
+    assert waits == [0.5, 1, 1, 2]
+
+
+@pytest.mark.parametrize(("status", "message"), [(404, "does not have"), (401, "HF_TOKEN")])
+def test_a_refusal_is_not_retried(hub, root, waits, status, message):
+    hub.faults[FIRST] = [status]
+    with pytest.raises(SpeedrunError, match=message):
+        prepared("fineweb", root, TWO)
+    assert waits == []
+
+
+def test_a_hub_that_is_down_is_named(root, monkeypatch, waits):
+    with LoopbackHub() as closed:
+        monkeypatch.setenv("HF_ENDPOINT", closed.url)
+    with pytest.raises(SpeedrunError, match=f"from {closed.url} in 6 tries.*HF_ENDPOINT"):
+        prepared("fineweb", root, TWO)
+
+
+def test_offline_mode_is_named(hub, root, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(SpeedrunError, match="unset HF_HUB_OFFLINE"):
+        prepared("fineweb", root, TWO)
+
+
+def test_an_existing_volume_is_verified_and_not_taken_for_complete(hub, root):
+    root.mkdir()
+    (root / VAL).write_bytes(shard_bytes(SHARDS[0]))
+    (root / FIRST).write_bytes(shard_bytes(SHARDS[2]))
+    (root / SECOND).write_bytes(shard_bytes(SHARDS[2])[:-2])
+    assert tokens_in(prepared("fineweb", root, Need(train_shards=3)), root) == whole(4)
+    assert hub.downloads == {FIRST: 1, SECOND: 1, THIRD: 1}
+
+
+@pytest.mark.parametrize("obeys_range", [True, False])
+def test_a_small_run_fetches_the_tops_and_a_longer_one_the_rest(hub, root, obeys_range):
+    hub.obeys_range = obeys_range
+    data = prepared("fineweb", root, SMALL)
+    assert tokens_in(data, root) == SHARDS[0][:500] + SHARDS[1][:2000]
+    assert not list(root.glob("*.bin"))
+
+    longer = prepared("fineweb", root, Need(val_tokens=400, train_tokens=3000))
+    assert tokens_in(longer, root) == SHARDS[0][:400] + SHARDS[1][:3000]
+    assert not obeys_range or hub.sent_bytes == {VAL: 2 * 2024, FIRST: 2 * 7024}
+
+    hub.requests.clear()
+    assert prepared("fineweb", root, SMALL) == data
+    assert hub.requests == []
+
+
+def test_the_tops_are_the_same_when_cut_from_whole_shards(hub, root, tmp_path):
+    fetched = prepared("fineweb", tmp_path / "other", SMALL)
+    prepared("fineweb", root, TWO)
+    hub.downloads.clear()
+    assert prepared("fineweb", root, SMALL) == fetched
+    assert not hub.downloads
+
+
+@pytest.mark.parametrize("faults", [["flip"], [None, "flip"], ["cut"], [503]])
+def test_a_fault_in_a_top_is_retried(hub, root, faults):
+    hub.faults[FIRST] = list(faults)
+    assert tokens_in(prepared("fineweb", root, SMALL), root) == SHARDS[0][:500] + SHARDS[1][:2000]
+
+
+def test_a_damaged_top_is_fetched_again(hub, root):
+    data = prepared("fineweb", root, SMALL)
+    (root / data.folder / FIRST).write_bytes(shard_bytes([7] * 2000))
+    assert prepared("fineweb", root, SMALL) == data
+
+
+def test_a_foreign_file_on_the_hub_is_refused(hub, root):
+    official = OFFICIAL["fineweb"]
+    hub.commits[official.repo][official.revision][FIRST] = bytes(41_024)
+    for need in (SMALL, TWO):
+        with pytest.raises(SpeedrunError, match=f"{FIRST} is not a GPT-2 token shard"):
+            prepared("fineweb", root, need)
+
+
+def test_fineweb_edu_is_kept_apart_and_stays_at_its_first_commit(hub, root):
+    hub.add_official(SHARDS[::-1], "fineweb-edu")
+    first = prepared("fineweb-edu", root, Need(train_shards=1))
+    hub.add_official(SHARDS, "fineweb-edu")
+    data = prepared("fineweb-edu", root, TWO)
+    assert tokens_in(data, root) == SHARDS[3] + SHARDS[2] + SHARDS[1]
+    assert first.version == data.version != sources.identify("fineweb", root).version
+    assert not list(root.glob("*.bin"))
+
+
+def parquet(texts):
+    out = io.BytesIO()
+    pq.write_table(pa.table({"text": texts}), out, row_group_size=20, compression="none")
+    return out.getvalue()
+
+
+RAW = prose(1500)
+RAW_FILES = {"sample/10BT/000.parquet": parquet(RAW), "sample/10BT/001.parquet": parquet(["end"])}
+
+
+@pytest.mark.parametrize("address", ["/sample/10BT", "@main/sample/*/*.parquet", "/**/0*", ""])
+def test_raw_text_on_the_hub_is_verified_tokenized_and_not_kept(hub, root, address):
+    files = {"sample/10BT/000.parquet": parquet(RAW[:9]), "sample/10BT/001.jsonl": b'"end"'}
+    if address.endswith("parquet"):
+        files["sample/10BT/001.parquet"] = parquet(["end"])
+    hub.add("fw/raw", files | {"README.md": b"About"})
+    hub.faults = {name: ["flip"] for name in files}
+    data = prepared(f"hf://datasets/fw/raw{address}", root)
+    assert tokens_in(data, root) == expected_tokens([*RAW[:9], "end"])
+    assert not list(root.rglob("*.parquet"))
+
+
+@pytest.mark.parametrize("obeys_range", [True, False])
+def test_a_small_run_reads_only_the_start_of_raw_parquet(hub, root, monkeypatch, obeys_range):
+    monkeypatch.setattr(token_stream, "_BATCH_CHARS", 1000)
+    hub.add("fw/raw", RAW_FILES)
+    hub.obeys_range = obeys_range
+    data = prepared("hf://datasets/fw/raw/sample/10BT", root, TWO, shard_tokens=1000)
+    assert tokens_in(data, root) == expected_tokens(RAW[:40])[:3000]
+    name = "sample/10BT/000.parquet"
+    assert list(hub.downloads) == [name]
+    assert not obeys_range or hub.sent_bytes[name] < len(RAW_FILES[name]) / 3
+
+
+def test_a_hub_that_fails_within_a_parquet_file_is_not_called_a_broken_file(hub, root):
+    hub.add("fw/raw", RAW_FILES)
+    hub.faults["sample/10BT/000.parquet"] = [None, None] + [503] * 99
+    with pytest.raises(SpeedrunError, match=r"^Could not fetch .*status 503"):
+        prepared("hf://datasets/fw/raw/sample/10BT", root, TWO, shard_tokens=1000)
+
+
+def test_an_address_stays_pinned_and_another_revision_is_other_data(hub, root):
+    hub.add("me/text", {"a.jsonl": jsonl(["one"]).encode()})
+    first = sources.identify("hf://datasets/me/text/a.jsonl", root)
+    commit = hub.add("me/text", {"a.jsonl": jsonl(["two"]).encode()})
+    hub.requests.clear()
+    assert sources.identify("hf://datasets/me/text/a.jsonl", root) == first
+    assert hub.requests == []
+    assert tokens_in(prepared(first.name, root), root) == expected_tokens(["one"])
+    assert (
+        sources.identify(f"hf://datasets/me/text@{commit}/a.jsonl", root).version != first.version
+    )
+
+
+def test_shards_at_any_address_are_used(hub, root):
+    hub.add(
+        "me/shards", {f"x/{n}.bin": shard_bytes(SHARDS[i]) for i, n in enumerate(["val", "train"])}
+    )
+    assert tokens_in(prepared("hf://datasets/me/shards/x", root), root) == whole(2)
+
+
+@pytest.mark.parametrize(
+    "address", ["me/nothing", "me/text/b.jsonl", "me/text/*.csv", "me/text@v9"]
+)
+def test_an_address_that_names_nothing_is_refused(hub, root, address):
+    hub.add("me/text", {"a.jsonl": b""})
+    with pytest.raises(SpeedrunError, match=r"does not have|matches no file"):
+        sources.identify(f"hf://datasets/{address}", root)
+
+
+def test_the_tokenizer_is_verified_and_then_works_offline(hub, tmp_path, monkeypatch):
+    content = tokenizer._fetch("merges.txt").read_bytes()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    hub.add(tokenizer.REPO, {"merges.txt": content})
+    hub.faults["merges.txt"] = ["flip", 503, "short"]
+    path = tokenizer._fetch("merges.txt")
+    assert (path.is_relative_to(tmp_path), path.read_bytes()) == (True, content)
+
+    Path(path).write_bytes(b"damaged")
+    assert tokenizer._fetch("merges.txt").read_bytes() == content
+    hub.requests.clear()
+    assert tokenizer._fetch("merges.txt") == path
+    assert hub.requests == []
