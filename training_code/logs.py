@@ -160,7 +160,7 @@ def parse(content: bytes, source: object = "the log") -> list[Log]:
             elif log.setup.scale is None:  # a script may repeat what our own header has said
                 log.setup = Setup(torch_version=match[1])
             gpus.clear()
-        elif text.startswith(_SETUP):
+        elif text.startswith(_SETUP) and text.endswith("}"):  # or it was cut short
             log.setup = records.loads(Setup, text.removeprefix(_SETUP), source)
         elif (match := _NVIDIA_SMI_GPU.match(text)) and not log.lines and log.setup.scale is None:
             gpus[match[1]] += 1

@@ -83,6 +83,7 @@ def test_our_header_tells_everything_and_outranks_a_scripts_own():
         recipe=MUON,
     )
     header = logs.header(job, device="H100", ranks=2, torch_version="2.13.0", cuda=None)
+    assert only(header[: header.index("planned_hardware")]).final is None
     assert only(
         logs.listing({"a.py": LISTING.encode()}) + header + ENVIRONMENT + RUN
     ).setup == logs.Setup(
