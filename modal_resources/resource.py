@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 import dagster as dg
-from pydantic import Field
+from pydantic import Field, create_model
 
 from modal_resources.hardware import MAX_TIMEOUT_S, Launcher, Target, check_timeout
 from training_code.errors import SpeedrunError, unknown
@@ -112,7 +112,20 @@ class SpeedrunResource(dg.ConfigurableResource["Lab"]):
             if values.get(name, choices[0]) not in choices:
                 raise unknown(labels[name], values[name], choices)
         values["home"] = str(Path(values["home"]).expanduser().absolute())
-        return cls(**values)
+        return cls._with_defaults(values)
+
+    @classmethod
+    def _with_defaults(cls, values: dict[str, Any]) -> Self:
+        """Run config replaces an instance's values whole, so ours must be the fields' defaults.
+
+        Otherwise `{target: modal}` in the launchpad would drop SPEEDRUN_SCALE=smoke, at a price.
+        """
+        fields: dict[str, Any] = {
+            name: (field.annotation, Field(values[name], description=field.description))
+            for name, field in cls.model_fields.items()
+            if name in values
+        }
+        return create_model(cls.__name__, __base__=cls, __doc__=cls.__doc__, **fields)()
 
     @property
     def chosen_scale(self) -> Scale:

@@ -78,5 +78,6 @@ def loss_plot(
     axes = figure.subplots()
     draw_losses(axes, curves, "update", target)
     axes.set_title(label(title), loc="left", fontsize=10)
-    axes.legend(frameon=False)
+    if any(curve.points for curve in curves):
+        axes.legend(frameon=False)
     return to_png(figure)
