@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import uuid
@@ -21,14 +22,14 @@ from modal_resources.supervisor.launchers import CODE_ROOT, python_path
 from modal_resources.supervisor.protocol import RESERVE_S
 from training_code import events, layout, records
 from training_code.data.spec import Dataset, Need, OnProgress, Source
-from training_code.errors import SpeedrunError
+from training_code.errors import SpeedrunError, explain
 from training_code.events import Event
 from training_code.layout import RunId
 from training_code.results import Ending
 
 LAUNCH = "launch.json"
 POLL_S = 0.05
-_FULL_BELOW_BYTES = 2**20
+_PROBE_BYTES = 2**16
 
 
 class LocalBackend:
@@ -108,18 +109,18 @@ class LocalBackend:
             time.sleep(POLL_S)
 
     def ending(self, run: RunId) -> Ending:
+        folder = self.home / run.path
         with suppress(FileNotFoundError):
-            return records.read(Ending, self.home / run.path / layout.ENDING)
-        if shutil.disk_usage(self.home).free < _FULL_BELOW_BYTES:
-            return Ending(
-                "failed",
-                f"The disk that holds {self.home} is full. Free space, for instance with "
-                "`speedrun prune`, and run the same command to resume.",
-            )
+            return records.read(Ending, folder / layout.ENDING)
+        try:  # a full disk has no room for the ending either
+            with tempfile.TemporaryFile(dir=folder) as probe:
+                probe.write(bytes(_PROBE_BYTES))
+        except OSError as error:
+            return Ending("failed", explain(error))
         return Ending(
             "failed",
             "The job's supervisor was killed, or the machine restarted. Run the same command to "
-            f"resume. If this repeats, read {self.home / run.path / layout.OUTPUT}.",
+            f"resume. If this repeats, read {folder / layout.OUTPUT}.",
         )
 
     def cancel(self, run: RunId) -> None:
