@@ -89,13 +89,14 @@ class Tracker:
         uploader, self._uploader = self._uploader, None
         with self._scratch as scratch:
             try:
-                uploader.wait(GRACE_S)
+                cause = f"its process ended with status {uploader.wait(GRACE_S)}"
             except subprocess.TimeoutExpired:
+                cause = "it did not answer in time"
                 uploader.kill()
                 uploader.wait()
             self.url = _read(Path(scratch, URL_FILE))
             if uploader.returncode:
-                cause = _read(Path(scratch, PROBLEM_FILE)) or "it did not answer in time"
+                cause = _read(Path(scratch, PROBLEM_FILE)) or cause
                 self.problem = f"W&B is incomplete, but the run is not affected: {cause}"
 
     def _send(self, message: Message) -> None:

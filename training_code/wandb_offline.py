@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from wandb.proto.wandb_internal_pb2 import Record
+from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
 # A `.wandb` file is a LevelDB log after a 7-byte header: records in checksummed chunks, none of
 # which crosses a block's end.

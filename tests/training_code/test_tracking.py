@@ -197,6 +197,8 @@ def test_a_refused_key_does_not_fail_training(tmp_path, server):
     job = pairs_job(tmp_path, changes={"steps": 1})
     result = loop.train(job, tmp_path, CPU)
     assert server.requests and result.final.step == 1 and result.wandb_url is None
+    last = EventWriter(tmp_path / job.run.path / layout.EVENTS).history[-1]
+    assert last.kind == "warning" and "W&B is incomplete" in last.data["message"]
 
 
 def test_a_silent_service_holds_up_neither_logging_nor_the_end(tmp_path, server, monkeypatch):
