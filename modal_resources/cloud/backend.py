@@ -22,7 +22,8 @@ from training_code.events import Event
 from training_code.layout import RunId
 from training_code.results import Ending, Result
 
-_OUTAGE = "Modal does not answer. The job keeps running, and this waits for it."
+_QUEUED = ("note", "Waiting for Modal to find the GPUs, which costs nothing.")
+_OUTAGE = ("warning", "Modal does not answer. The job keeps running, and this waits for it.")
 
 
 class ModalBackend:
@@ -57,15 +58,18 @@ class ModalBackend:
         return self._holds(self._call(run), run)
 
     def follow(self, run: RunId) -> Iterator[Sequence[Event]]:
-        call, listener, warned = self._call(run), Listener(self.store, run), False
+        call, listener, announced = self._call(run), Listener(self.store, run), None
         while call:
             try:
                 if not self._holds(call, run):
                     break
-                batch, warned = listener.from_notes(call.notes), False
+                delay = None if call.has_started() else _QUEUED
+                batch = listener.from_notes(call.notes)
             except UnreachableError:
-                warning = Event(-1, time.time(), "warning", {"message": _OUTAGE})
-                batch, warned = [] if warned else [warning], True
+                delay, batch = _OUTAGE, []
+            if delay and delay != announced:  # not part of the run's stream, hence no number
+                batch.append(Event(-1, time.time(), delay[0], {"message": delay[1]}))
+            announced = delay
             yield batch
             time.sleep(POLL_S)
         yield listener.from_volume()
@@ -84,6 +88,10 @@ class ModalBackend:
     def cancel(self, run: RunId) -> None:
         if self.is_live(run) and (call := self._call(run)):
             call.stop(RESERVE_S)
+            said = (self.store.stat(run.path / name) for name in (layout.RESULT, layout.ENDING))
+            if not any(said):  # it was still queued, or had to be terminated
+                ending = {run.path / layout.ENDING: records.dumps(STOPPED).encode()}
+                self.store.upload(layout.RUNS, ending)
 
     def link(self, run: RunId) -> str | None:
         call = self._call(run)

@@ -60,6 +60,9 @@ class Call:
         with translated():
             return _reply_of(call_id) if call_id else None
 
+    def has_started(self) -> bool:
+        return self.notes.get("started") is not None
+
     def wait(self, on_progress: Callable[[str], None]) -> Reply:
         shown = None
         while True:
@@ -77,7 +80,7 @@ class Call:
         while self.poll() is None:
             self.notes.put("stop", "asked")
             call_id = self._id()
-            may_be_saving = self.notes.get("started") and time.monotonic() < deadline
+            may_be_saving = self.has_started() and time.monotonic() < deadline
             if call_id and call_id != _ABANDONED and not may_be_saving:
                 modal.FunctionCall.from_id(call_id).cancel(terminate_containers=True)
             time.sleep(POLL_S)

@@ -170,7 +170,10 @@ def _home() -> Path:
 def _commit(*volumes: PurePosixPath) -> None:
     """Modal's own last commit comes after the reply, when a client may already have looked."""
     for name in volumes:
-        patient(modal.Volume.from_name(str(name)).commit)()
+        try:
+            patient(modal.Volume.from_name(str(name)).commit)()
+        except RuntimeError as error:  # usually from the reload that follows the commit
+            print(f"Committing {name}: {error}", file=sys.stderr)
 
 
 def _vouch(digests: Mapping[PurePosixPath, str]) -> None:

@@ -30,9 +30,10 @@ def main(run_dir, launcher):
         backend.submit(Launch(jobs=(job,), hardware=hardware, app="cluster", timeout_s=480))
         list(backend.follow(job.run))
         cloud.calls[0].join()
+        for log in cloud.file(job.run.path).glob("output*.log"):
+            print(log.read_text())
         assert backend.store.stat(job.run.path / layout.RESULT), backend.ending(job.run)
         assert not cloud.calls[0].survivors
-        print(backend.store.read(job.run.path / layout.OUTPUT).decode())
         result = backend.store.read(job.run.path / layout.RESULT).decode()
     print(result.replace("\n", ""))
 

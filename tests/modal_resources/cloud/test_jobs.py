@@ -142,7 +142,7 @@ def test_a_queued_job_is_listed_and_can_be_cancelled(modal_cloud, backend):
     modal_cloud.has_gpus = False
     assert backend.submit(launch(TRAINS))
     assert backend.store.read(RUN.path / layout.JOB) == records.dumps(TRAINS).encode()
-    assert backend.is_live(RUN)
+    assert "Waiting for Modal" in next(backend.follow(RUN))[0].data["message"]
     assert not backend.submit(launch(job("b"), TRAINS))
     assert not backend.is_live(job("b").run)
 
@@ -284,4 +284,4 @@ def test_rays_dashboard_gets_a_tunnel_only_on_request(modal_cloud, backend):
         events = [event for batch in backend.follow(this.run) for event in batch]
         assert backend.ending(this.run).status == "over_budget"
         assert ("TunnelStart" in modal_cloud.requests) == asked
-    assert "public at https://tunnel.invalid" in events[0].data["message"]
+    assert "public at https://tunnel.invalid" in events[-1].data["message"]

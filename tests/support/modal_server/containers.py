@@ -25,6 +25,7 @@ class Container:
         self.call, self.rank, self.id = call, rank, new_id("ta")
         self.has_input = False
         self.folder = call.workspace.folder / self.id
+        self.tmp = call.workspace.server.root / self.id  # short enough for Ray's Unix sockets
         self.views = {}
         self._lay_out_files()
         call.workspace.containers[self.id] = self
@@ -84,7 +85,8 @@ class Container:
 
     def _lay_out_files(self):
         call, workspace = self.call, self.call.workspace
-        (self.folder / "tmp").mkdir(parents=True)
+        self.folder.mkdir()
+        self.tmp.mkdir()
         for mount_id in call.function.mount_ids:
             for file in workspace.mounts[mount_id]:
                 path = self._inside(file.filename)
@@ -116,7 +118,7 @@ class Container:
             "CONTAINER_FOLDER": str(self.folder),
             "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": str(self.folder / "root"),
-            "TMPDIR": str(self.folder / "tmp"),
+            "TMPDIR": str(self.tmp),
             "HF_HUB_CACHE": HF_HUB_CACHE,
             "SPEEDRUN_DEVICE": "cpu",
             "MODAL_IS_REMOTE": "1",

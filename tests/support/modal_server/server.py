@@ -26,7 +26,6 @@ SERVICE = api.DESCRIPTOR.services_by_name["ModalClient"]
 
 class Server:
     def __init__(self):
-        # Short, because Ray puts Unix sockets below it.
         self.root = Path(tempfile.mkdtemp(prefix="mo"))
         atexit.register(shutil.rmtree, self.root, ignore_errors=True)
         self._port = 0
@@ -49,7 +48,7 @@ class Server:
 
     @contextmanager
     def workspace(self):
-        self._workspace = workspace = Workspace(self, Path(tempfile.mkdtemp("", "", self.root)))
+        self._workspace = workspace = Workspace(self, Path(tempfile.mkdtemp(dir=self.root)))
         self._faults = []
         try:
             yield workspace

@@ -1,0 +1,226 @@
+"""The commands that users type, with real trainers, through the loopback Modal server."""
+
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import cli
+from tests.support.launches import eventually
+from tests.support.modal_server import modal_cloud  # noqa: F401
+from tests.support.namespaces import only_loopback
+from training_code import events, layout, records
+from training_code.data.shards import write_shard
+from training_code.results import Result
+
+CHECKOUT = Path(__file__).parents[2]
+LADDER = [f"tyler_step_{step}" for step in range(1, 7)]
+ON_MODAL = ("--target", "modal", "--json")
+shares_the_local_run = pytest.mark.xdist_group("two local ranks")
+
+
+@pytest.fixture
+def cloud(modal_cloud):  # noqa: F811
+    return modal_cloud
+
+
+@pytest.fixture
+def home(tmp_path):
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def shards(tmp_path):
+    for index, name in enumerate(["val_000000", "train_000001"]):
+        tokens = np.random.default_rng(index).zipf(1.5, 40_000) % 50_000
+        write_shard(tmp_path / "shards" / f"fineweb_{name}.bin", tokens)
+    return tmp_path / "shards"
+
+
+@pytest.fixture(scope="module")
+def local_run(tmp_path_factory):
+    home = tmp_path_factory.mktemp("local") / "home"
+    return cli.invoke("run", "tyler_step_3", "--procs", 2, "--json", home=home).json
+
+
+@contextmanager
+def client(*args, home):
+    command = [cli.BIN / "speedrun", *map(str, args)]
+    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(
+        command, env=cli.environment(home), cwd=home.parent, text=True, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def hears(process, text):
+    return any(text in line for line in process.stderr)
+
+
+def held_mid_run(call):
+    """The job's one rank, suspended once it has made an update."""
+    container = eventually(lambda: call.starts)[0][0]
+
+    def has_trained():
+        streams = container.file(layout.RUNS).glob(f"*/*/{layout.EVENTS}")
+        return any(e.kind == "train" for s in streams for e in events.parse(s.read_bytes()))
+
+    (rank,) = eventually(lambda: [p for p in container.children() if "RANK" in p.environ()])
+    eventually(has_trained)
+    rank.suspend()
+    return rank
+
+
+def has_a_signal_waiting(process):
+    return "ShdPnd:\t0000000000000000" not in Path(f"/proc/{process.pid}/status").read_text()
+
+
+@shares_the_local_run
+def test_dagster_gives_the_local_targets_weights_and_then_reuses_them(cloud, home, local_run):
+    config = {"resources": {"speedrun": {"config": {"gpu": "L4:2"}}}}
+    select = ("-m", "speedrun_assets", "--select", "tyler_step_3")
+    outcome = cli.dagster(
+        *("asset", "materialize", *select, "--config-json", json.dumps(config)),
+        home=home,
+        SPEEDRUN_TARGET="modal",
+    )
+    assert outcome.code == 0, outcome.err
+    (call,) = cloud.gpu_calls
+    assert call.app.description == "tyler-nanogpt-speedrun"
+    assert f"modal.com/id/{call.app_id}" in outcome.err
+    assert "step 8/8  val_loss" in outcome.err
+
+    again = ("tyler_step_3", "--gpu", "L4:2", *ON_MODAL)
+    run = cli.invoke("run", *again, home=home).json
+    assert run["weights_sha256"] == local_run["weights_sha256"]
+    assert run["reused"]
+    assert 0 < run["estimated_cost_usd"] < 0.5
+    assert len(cloud.calls) == 2  # one for the data
+    assert not [path for path in cloud.downloads if path.endswith((".safetensors", ".bin"))]
+
+    cloud.write(run["checkpoint"].removeprefix("modal://"), b"altered")
+    assert cli.invoke("plan", *again, home=home).json["action"] != "reuse"
+
+
+@shares_the_local_run
+@pytest.mark.parametrize("launcher", ["torchrun", "ray"])
+def test_two_nodes_reach_the_loss_of_one_node_with_two_ranks(local_run, launcher):
+    isolated = only_loopback() if launcher == "ray" else []  # Ray probes the network as it starts
+    program = [sys.executable, "-m", "tests.support.modal_cluster", local_run["run_dir"], launcher]
+    done = subprocess.run([*isolated, *program], cwd=CHECKOUT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    result = records.loads(Result, done.stdout.splitlines()[-1], "the result")
+    assert (result.ranks, result.final.val_loss) == (2, local_run["val_loss"])
+    assert ("Ray job" in done.stdout) == (launcher == "ray")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_two_clients_a_kill_and_a_preemption_cost_one_launch_and_no_update(cloud, home, shards):
+    run = ("run", "tyler_step_3", "--data", shards, "--set", "steps=40")
+    on_modal = (*run, "--gpu", "L4", *ON_MODAL)
+    with client(*on_modal, home=home) as one, client(*on_modal, home=home.with_name("b")) as two:
+        rank = held_mid_run(eventually(lambda: cloud.gpu_calls)[0])
+        assert hears(one, "step 0")
+        assert hears(two, "step 0")
+    (call,) = cloud.gpu_calls  # both clients have been killed
+
+    with client(*on_modal, home=home) as three:
+        assert hears(three, ": attach")
+        call.preempt()
+        eventually(lambda: has_a_signal_waiting(rank))
+        rank.resume()
+        out, err = three.communicate()
+    assert three.returncode == 0, err
+
+    result = json.loads(out)
+    assert (len(cloud.gpu_calls), len(call.starts), call.survivors) == (1, 2, [])
+    assert 0 < result["resumed_from_step"] < result["steps"] == 40
+    unbroken = cli.invoke(*run, "--json", home=home).json
+    assert result["weights_sha256"] == unbroken["weights_sha256"]
+
+
+def test_an_interrupted_client_leaves_the_job_and_says_how_to_cancel_it(cloud, home, shards):
+    run = ("run", "tyler_step_3", "--data", shards, "--max-cost", 2, *ON_MODAL)
+    cloud.has_gpus = False
+    with client(*run, home=home) as process:
+        assert hears(process, "The job's page")
+        process.terminate()
+        assert hears(process, "keeps running on Modal, at about $33.38 an hour")
+    (call,) = cloud.gpu_calls
+    assert call.function.timeout_secs == 216 + 300  # what $2 buys, and the overhead
+
+    assert "speedrun cancel" in cli.invoke(*run, "--seed", 1, home=home).refusal
+    assert call.result is None
+    assert cli.invoke("cancel", *ON_MODAL, home=home).json["asset"] == "tyler_step_3"
+    assert cli.invoke("ls", *ON_MODAL, home=home).json["status"] == "stopped"
+    assert cloud.gpu_calls == [call]
+    assert call.terminated
+
+
+def test_the_record_and_its_traces(cloud, home, shards):
+    options = ("--data", shards, "--gpu", "H100", "--profiler", *ON_MODAL)
+    trained, _ = cli.invoke("run", "modded_nanogpt", *options, home=home).lines
+    assert trained["val_loss"] < trained["initial_val_loss"]
+    assert [call.app.description for call in cloud.gpu_calls] == ["modded-nanogpt"] * 2
+    assert "flash_attn_3" in " ".join(cloud.gpu_calls[0].image_steps)
+    assert len(list(cloud.file(layout.TRACES).glob("modded_nanogpt/*/*.json.gz"))) == 1
+
+
+def test_ddp_basic_and_its_traces(cloud, home):
+    lines = cli.invoke("run", "ddp_basic", "ddp_basic_traces", *ON_MODAL, home=home).lines
+    assert [line["asset"] for line in lines] == ["ddp_basic", "ddp_basic_traces"]
+    (call,) = cloud.gpu_calls
+    gpu = call.function.resources.gpu_config
+    assert (call.app.description, gpu.gpu_type, gpu.count) == ("ddp-training", "L40S", 2)
+
+    shown = cli.invoke("traces", "show", "ddp_basic", *ON_MODAL, home=home).lines
+    assert [line["rank"] for line in shown] == [0, 1]
+
+
+def test_a_script_from_speedrun_toml(cloud, home, shards, tmp_path):
+    shutil.copy(CHECKOUT / "tests" / "support" / "train_unigram.py", tmp_path)
+    toml = '[scripts.fork]\nscript = "train_unigram.py"\ngpu = "L4"\npackages = ["scipy"]\n'
+    (tmp_path / "speedrun.toml").write_text(toml)
+    trained = cli.invoke("run", "fork", "--data", shards, *ON_MODAL, home=home).json
+    assert trained["steps"] == 6
+    assert trained["val_loss"] < trained["initial_val_loss"]
+    assert cloud.gpu_calls[0].starts[0][0].can_import("scipy")
+
+
+def test_a_plan_needs_no_account_and_the_whole_ladder_is_over_the_cap(home):
+    def plan(*assets):
+        return cli.invoke("plan", *assets, "--scale", "full", *ON_MODAL, home=home).lines
+
+    (first,) = plan("tyler_step_1")
+    assert first["action"] == "start"
+    assert 10 <= first["estimated_cost_usd"] <= 20
+    assert {line["action"] for line in plan(*LADDER)} == {"refuse"}
+    assert "modal token new" in cli.invoke("run", "tyler_step_1", *ON_MODAL, home=home).refusal
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (LADDER, "over the cap of $20.00"),
+        (["tyler_step_3", "--gpu", "H10:8"], "Did you mean 'H100'"),
+        (["tyler_step_3", "--gpu", "A10:8"], "1 to 4"),
+        (["tyler_step_3", "--gpu", "H100:4", "--nodes", 2], "whole nodes"),
+        (["tyler_step_3", "--timeout", 90_000], "24 hours"),
+        (["tyler_step_3", "--gpu", "H100:7"], "does not divide among 7 ranks"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_created(cloud, home, arguments, message):
+    outcome = cli.invoke(
+        "run", "fineweb_shards", *arguments, "--scale", "full", *ON_MODAL, home=home
+    )
+    assert message in outcome.refusal
+    assert not (cloud.apps or cloud.volumes or cloud.dicts)
