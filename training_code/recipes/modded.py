@@ -189,8 +189,8 @@ class ModdedRecipe(Recipe):
         # Every rank holds the weights and their gradient, and a share of two float32 states and
         # of the reduced gradient. The backward pass also builds each table's gradient in float32.
         held = weights * (2 * item + (8 + 2 * item) / ranks) + tables * (4 + item)
-        # Values per token and channel: 11 layers keep about 18 each, and validation keeps none.
-        training = 11 * 18 * max(self.micro_tokens) * self.rows_per_pass(ranks)
+        # Values per token and channel: 11 layers keep about 22 each, and validation keeps none.
+        training = 11 * 22 * max(self.micro_tokens) * self.rows_per_pass(ranks)
         activations = max(training, 30 * self.val_micro_tokens) * self.width * item
         return (held + activations) / 2**30 + 4  # a chunk of logits, CUDA and NCCL
 

@@ -22,6 +22,7 @@ from training_code.models.modded.head import CAP, Fp8Head, look_ahead
 from training_code.models.modded.kernels import choose_attention, choose_head
 from training_code.models.modded.model import ModdedGPT
 from training_code.models.modded.windowed import Windowed
+from training_code.optim.gradients import grad_of
 from training_code.optim.modded import ModdedOptimizer
 from training_code.recipes.modded import MICRO_BATCHES, ModdedRecipe
 from training_code.runtime import Runtime, to_device
@@ -37,7 +38,7 @@ class ModdedTrainer(Trainer):
         self.recipe, self.runtime = recipe.fitted(runtime.ranks, None), runtime
         self._schedule, self._pass_tokens = recipe.schedule, data.pass_tokens
         self._attention, attention_name = choose_attention(recipe, runtime)
-        self._fp8, head_name = choose_head(recipe, runtime)
+        fp8, head_name = choose_head(recipe, runtime)
         self.loader = PackingLoader(recipe, data, data_dir, runtime.rank, runtime.ranks)
         self._val_rows = validation_rows(
             data_dir / data.val.name, recipe.val_tokens, recipe.val_micro_tokens
@@ -47,6 +48,8 @@ class ModdedTrainer(Trainer):
             self.model = ModdedGPT(recipe, runtime.dtype)
         self.optimizer = ModdedOptimizer(self.model, recipe, runtime)
         self._loss = FusedLoss(runtime, CAP)
+        head, grad = self.model.head, grad_of(self.model.head)
+        self._head = Fp8Head(head, runtime, grad) if fp8 else Head(head, runtime.dtype, grad)
         self._reach = functools.lru_cache(maxsize=1)(self.model.reach)
         # A GPU gets a static graph for each stage. A CPU would take longer to compile those than
         # to train, so there only the loss and Adam are compiled.
@@ -97,7 +100,9 @@ class ModdedTrainer(Trainer):
             shares = torch.tensor(self._schedule.look_ahead(step)) / MICRO_BATCHES
             shares = to_device(shares, self.runtime.device)
 
-        head, losses = self._training_head(), []
+        head, losses = self._head, []
+        if isinstance(head, Fp8Head):
+            head.quantize()
         for inputs, next_tokens, attend in passes:
             with record_function(regions.FORWARD):
                 reach = self._reach(self._schedule.windows(step), tokens)
@@ -152,13 +157,6 @@ class ModdedTrainer(Trainer):
     def traced_steps(self, count: int) -> Sequence[int]:
         first = self._schedule.stages[1].start
         return range(first, first + count)
-
-    def _training_head(self) -> Head:
-        weight = self.model.head
-        assert weight.grad is not None
-        if self._fp8:
-            return Fp8Head(weight, self.runtime, weight.grad)
-        return Head(weight, self.runtime.dtype, weight.grad)
 
     def _prepare(self, rows: Tokens, longest: int) -> tuple[Tensor, Tensor, Windowed]:
         """Inputs, targets and attention. The host finds the documents, so it never has to wait."""

@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch.nn import attention as torch_attention
 
-from tests.support.modded import CPU, SMALL, PretendGpu
+from tests.support.modded import CPU, SMALL, PretendGpu, QuickBfloat16, small_trainer
 from training_code.models.modded import kernels, windowed
 from training_code.models.modded.kernels import choose_attention, choose_head
 from training_code.models.modded.windowed import Banded, Flash
+from training_code.plain.modded import PlainModdedTrainer
+from training_code.trainers.modded import ModdedTrainer
 
 A100, L40S, H100, B200 = (8, 0), (8, 9), (9, 0), (10, 0)
 
@@ -100,6 +102,22 @@ def test_the_recipe_can_turn_the_fast_kernels_off(card):
     exact = replace(GPU, dtype=torch.float32)
     assert choose_head(SMALL, exact) == (False, "float32")
     assert choose_attention(SMALL, exact) == (Banded, "banded SDPA")
+
+
+def test_a_gpus_whole_path_learns_as_the_plain_one_does(card, tmp_path):
+    card(H100, fa3=documented_varlen)
+    fast, plain = (
+        small_trainer(tmp_path, runtime, family, adam_lr=0.05)
+        for runtime, family in ((GPU, ModdedTrainer), (CPU, PlainModdedTrainer))
+    )
+    assert (fast.choices["attention"], fast.choices["head"]) == ("FlashAttention 3", "FP8")
+    with QuickBfloat16():
+        got, expected = (
+            [*(t.update(step)["train_loss"].item() for step in range(5)), t.validate(5)["val_loss"]]
+            for t in (fast, plain)
+        )
+    assert expected[4] < expected[0] - 0.04  # so that a stale FP8 weight would show
+    assert got == pytest.approx(expected, abs=0.02)
 
 
 def test_flash_keeps_micro_batches_apart(card):

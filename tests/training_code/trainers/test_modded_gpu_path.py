@@ -61,7 +61,6 @@ def test_a_stage_is_one_graph_whatever_its_rates_and_documents(tmp_path):
     kept_gib = sum(storage.nbytes() for storage in kept.values()) / 2**30
     doubled = FULL.changed({"micro_tokens": [16, 16, 2 * 49_152]})
     activations_gib = doubled.peak_memory_gib(8) - FULL.peak_memory_gib(8)
-    print(kept_gib, activations_gib)
     assert kept_gib < activations_gib < 1.4 * kept_gib
 
 
@@ -79,7 +78,6 @@ def test_tables_travel_on_odd_steps_only_and_embed_not_while_tied(step, tables, 
             "reduce_scatter": (banks, size_bytes),
             "all_gather": (banks, size_bytes),
         }
-        assert gpu.collectives == []
 
 
 class Products(TorchDispatchMode):

@@ -41,9 +41,12 @@ class Fp8Head(Head):
         # Apart, because cuBLAS wants each one's address aligned.
         self._scales = [to_device(torch.tensor(scale), runtime.device) for scale in _FP8_SCALES]
         self._to_fp8, self._backward = runtime.compile(_to_fp8), runtime.compile(_backward)
-        self._by_rows, self._by_columns = runtime.compile(_both_orders)(
-            self.weight, self._scales[1]
-        )
+        self._both_orders = runtime.compile(_both_orders)
+        self.quantize()
+
+    def quantize(self) -> None:
+        """After the weight has changed. One cast then serves all of an update's products."""
+        self._by_rows, self._by_columns = self._both_orders(self.weight, self._scales[1])
 
     def logits(self, x: Tensor, out: Tensor) -> None:
         x_scale, weight_scale, _ = self._scales
