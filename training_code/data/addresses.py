@@ -30,7 +30,7 @@ def resolve(address: str, root: Path) -> Pinned:
 
 
 def _ask(address: str) -> Pinned:
-    from huggingface_hub.utils import parse_hf_uri
+    from huggingface_hub import parse_hf_uri
 
     from training_code.data import hub
 

@@ -54,16 +54,8 @@ def prepare(
             _Tokenizing(source, root, receipts, on_progress).run(wanted, workers or _cores())
     total = _one_pass(source, need, receipts)
     paths = [folder / receipt.shard.name for receipt in receipts]
-    val, *train = folders.inspect(paths, need, root)
-    return Dataset(
-        name=source.name,
-        version=source.version,
-        folder=source.folder,
-        val=val,
-        train=tuple(train),
-        pass_tokens=total,
-        notes=(*source.notes, *_notes(receipts, need)),
-    )
+    files = folders.inspect(paths, need, root)
+    return folders.dataset(source, files, total, *_notes(receipts, need))
 
 
 class _Tokenizing:

@@ -10,7 +10,7 @@ import numpy as np
 
 from training_code.data import shards
 from training_code.data.hashes import CACHE, content_hashes, remembered
-from training_code.data.spec import DataFile, Need, OnProgress
+from training_code.data.spec import DataFile, Dataset, Need, OnProgress, Source
 from training_code.errors import SpeedrunError
 from training_code.files import short_hash
 
@@ -68,6 +68,18 @@ def inspect(paths: Sequence[Path], need: Need, root: Path) -> list[DataFile]:
             )
     hashes = content_hashes(paths, root)
     return [DataFile(p.name, n, h) for p, n, h in zip(paths, sizes, hashes, strict=True)]
+
+
+def dataset(source: Source, files: Sequence[DataFile], pass_tokens: int, *notes: str) -> Dataset:
+    return Dataset(
+        name=source.name,
+        version=source.version,
+        folder=source.folder,
+        val=files[0],
+        train=tuple(files[1:]),
+        pass_tokens=pass_tokens,
+        notes=(*source.notes, *notes),
+    )
 
 
 def largest_id(path: Path) -> int:

@@ -1,5 +1,6 @@
 """Ready-made shards from the hub: whole and verified, or just the tops that a small run reads."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -42,16 +43,8 @@ def prepare(source: Source, need: Need, root: Path, on_progress: OnProgress) -> 
             fetch_whole(files, path, root, on_progress)
     if not source.hub_files and any(file.path not in known for file in files):
         records.write(catalog_path, _Catalog(known | {file.path: file for file in files}))
-    val, *train = folders.inspect([root / folder / name_of(file) for file in files], need, root)
-    return Dataset(
-        name=source.name,
-        version=source.version,
-        folder=folder,
-        val=val,
-        train=tuple(train),
-        pass_tokens=total,
-        notes=(*source.notes, *notes),
-    )
+    found = folders.inspect([root / folder / name_of(file) for file in files], need, root)
+    return folders.dataset(dataclasses.replace(source, folder=folder), found, total, *notes)
 
 
 def _describe(source: Source, known: dict[str, HubFile]) -> Iterator[HubFile]:

@@ -20,22 +20,14 @@ def prepare(source: Source, need: Need, root: Path, on_progress: OnProgress) -> 
     paths = [Path(file) for file in source.files]
     paths = paths[: 1 + len(needs.covering(need, map(shards.shard_tokens, paths[1:])))]
     on_progress(f"Checking {source.name}", 0, None)
-    val, *train = (
+    files = [
         dataclasses.replace(file, name=folders.shard_name(index))
         for index, file in enumerate(folders.inspect(paths, need, root))
-    )
+    ]
     with folders.writing(root, source.folder, on_progress) as folder:
-        for file, path in zip((val, *train), paths, strict=True):
+        for file, path in zip(files, paths, strict=True):
             _link(folder / file.name, path, root)
-    return Dataset(
-        name=source.name,
-        version=source.version,
-        folder=source.folder,
-        val=val,
-        train=tuple(train),
-        pass_tokens=total,
-        notes=source.notes,
-    )
+    return folders.dataset(source, files, total)
 
 
 def _link(link: Path, to: Path, root: Path) -> None:

@@ -25,7 +25,7 @@ def read_rows(
         from training_code.data.formats import parquet  # pyarrow is slow to import
 
         return parquet.read(path, str(path), wanted)
-    return (json_rows if kind == "json" else delimited).read(path, wanted)
+    return json_rows.read(path, wanted) if kind == "json" else delimited.read(path, wanted)
 
 
 def table_format(path: Path) -> str | None:

@@ -276,3 +276,16 @@ def test_any_bytes_give_documents_or_a_clear_error(folder, name, data):
         assert all(isinstance(piece.text, str) for piece in documents.read(path))
     except SpeedrunError as error:
         assert str(error).startswith(str(path))
+
+
+def test_damaged_parquet_metadata_never_aborts_the_process(tmp_path):
+    whole = parquet({"text": DOCUMENTS[:2]}, store_schema=False)
+    refused = 0
+    for at in range(len(whole) - 8 - int.from_bytes(whole[-8:-4], "little"), len(whole)):
+        for byte in (0, 4, whole[at] ^ 0x20):
+            path = save(tmp_path, "a.parquet", whole[:at] + bytes([byte]) + whole[at + 1 :])
+            try:
+                assert set(texts_in(path)) <= {*DOCUMENTS[:2], None}
+            except SpeedrunError:
+                refused += 1
+    assert refused > 100

@@ -1,5 +1,8 @@
 """Parquet, a few rows at a time, reading only the wanted columns."""
 
+import functools
+import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -26,9 +29,12 @@ def read(source: Path | BinaryIO, name: str, columns: Columns) -> Iterator[Row]:
             wanted = {key: names[place] for key, place in columns.find(tuple(names)).items()}
         except SpeedrunError as error:
             raise SpeedrunError(f"{name}: {error}") from None
-        stored = list(wanted.values())
-        on_disk = isinstance(source, Path)  # elsewhere, looking ahead means fetching twice
-        for batch in limits.within_expansion(lambda: _batches(file, stored), name, on_disk):
+        file_bytes = (
+            source.stat().st_size if isinstance(source, Path) else source.seek(0, os.SEEK_END)
+        )
+        batches = functools.partial(_batches, file, list(wanted.values()), file_bytes)
+        # Away from the disk, looking ahead would mean fetching twice.
+        for batch in limits.within_expansion(batches, name, look_ahead=isinstance(source, Path)):
             for record in batch.to_pylist():
                 number += 1
                 values = {key: _decoded(record[column]) for key, column in wanted.items()}
@@ -36,6 +42,8 @@ def read(source: Path | BinaryIO, name: str, columns: Columns) -> Iterator[Row]:
                 if any(len(v) > limits.RECORD_CHARS for v in values.values() if type(v) is str):
                     raise row.error(limits.too_long())
                 yield row
+        if number != file.metadata.num_rows:
+            raise ValueError(f"its footer counts {file.metadata.num_rows:,} rows")
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         place = f"{name}, row {number + 1:,}" if number else name
         raise SpeedrunError(
@@ -43,18 +51,18 @@ def read(source: Path | BinaryIO, name: str, columns: Columns) -> Iterator[Row]:
         ) from None
 
 
-def _batches(file: pq.ParquetFile, columns: list[str]) -> Iterator[Unpacked[pa.RecordBatch]]:
-    from_bytes = 0
-    for index in range(file.num_row_groups):
-        group = file.metadata.row_group(index)
-        chunks = [group.column(i) for i in range(group.num_columns)]
-        chunks = [chunk for chunk in chunks if chunk.path_in_schema.split(".")[0] in columns]
-        from_bytes += sum(chunk.total_compressed_size for chunk in chunks)
-        size_bytes = sum(chunk.total_uncompressed_size for chunk in chunks)
+def _batches(
+    file: pq.ParquetFile, columns: list[str], file_bytes: int
+) -> Iterator[Unpacked[pa.RecordBatch]]:
+    # Sizes by row group only: asking for a damaged column's metadata aborts the process.
+    sizes = [max(1, file.metadata.row_group(i).total_byte_size) for i in range(file.num_row_groups)]
+    packing, from_bytes = file_bytes / max(1, sum(sizes)), 0
+    for index, size_bytes in enumerate(sizes):
+        from_bytes += math.ceil(size_bytes * packing)
         # Declared first, so that too much is refused before it is in memory.
         yield Unpacked(pa.record_batch([]), size_bytes, from_bytes)
         # With a dictionary, every row can be as large as the whole group is declared to be.
-        rows = max(1, min(_BATCH_ROWS, 4 * limits.UNPACKED_BYTES // max(size_bytes, 1)))
+        rows = max(1, min(_BATCH_ROWS, 4 * limits.UNPACKED_BYTES // size_bytes))
         for batch in file.iter_batches(rows, [index], columns, use_threads=False):
             yield Unpacked(batch, max(0, batch.nbytes - size_bytes), from_bytes)
             size_bytes = max(0, size_bytes - batch.nbytes)

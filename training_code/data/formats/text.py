@@ -64,7 +64,8 @@ def chunks(path: Path) -> Iterator[str]:
 
 def lines(path: Path) -> Iterator[str]:
     """Each line, ending in `\\n`."""
-    number, started, started_chars = 1, [], 0
+    started: list[str] = []
+    number, started_chars = 1, 0
     for chunk in chunks(path):
         *ended, rest = chunk.split("\n")
         started_chars += len(ended[0] if ended else rest)
