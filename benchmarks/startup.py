@@ -1,4 +1,4 @@
-"""Time from launching a job to the end of its first update, with a cold and a warm compile cache."""
+"""Time from launching a job to the end of its first update, with a cold and a warm cache."""
 
 import os
 import statistics

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support import modded
 from training_code.parity import CASES, run_case
 from training_code.runtime import Runtime
 
@@ -32,6 +33,15 @@ def test_case(case, tmp_path):
 @pytest.mark.parametrize("case", sorted(FOLDER.glob("tyler_step_6*.json")), ids=lambda c: c.stem)
 def test_case_compiled(case, tmp_path):
     assert failures(case, tmp_path, Runtime(device=CPU, compiled=True)) == []
+
+
+def test_the_record_on_two_ranks_with_its_optimizer_sharded(tmp_path):
+    assert modded.on_two_ranks(modded.parity_failures, tmp_path) == [[], []]
+
+
+def test_the_record_in_mixed_precision(tmp_path):
+    with modded.QuickBfloat16():
+        assert modded.parity_failures(tmp_path, Runtime(device=CPU, dtype=torch.bfloat16)) == []
 
 
 def test_a_case_of_another_recipe_fails(tmp_path):

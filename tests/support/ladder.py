@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from training_code.parity.harness import write_dataset
 from training_code.recipes.ladder_steps import LADDER
@@ -29,3 +30,24 @@ def skewed_data(home, val_tokens=1000, shards=(700, 900)):
 def trainer_for(recipe, home, runtime=None, seed=0, data=None):
     torch.manual_seed(seed)
     return build_trainer(recipe, data or skewed_data(home), home, runtime or Runtime(device=CPU))
+
+
+def train(trainer, steps):
+    """What must not depend on how the work is split."""
+    updates = [trainer.update(step) for step in steps]
+    losses = [float(update["train_loss"]) for update in updates]
+    return [float(updates[0]["grad_norm"]), *losses, trainer.validate(0)["val_loss"]]
+
+
+def train_as_rank(rank, splits, home, data):
+    """In a process of its own, take part in each (ranks, recipe), and save the outcome."""
+    torch.set_num_threads(1)
+    for number, (ranks, recipe) in enumerate(splits):
+        if rank < ranks:
+            store = dist.FileStore(str(home / f"store-{number}"), ranks)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+            runtime = Runtime.detect(recipe.changed({"precision": "float32"}), CPU)
+            trainer = trainer_for(recipe, home, runtime, data=data)
+            outcome = train(trainer, range(8)), trainer.state().tensors
+            torch.save(outcome, home / f"{number}-{rank}.pt")
+            dist.destroy_process_group()

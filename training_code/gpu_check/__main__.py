@@ -20,7 +20,7 @@ from training_code import machine, parity
 from training_code.gpu_check import kernels, speed
 from training_code.models.loss import SoftCap
 from training_code.models.modded.head import CAP
-from training_code.models.modded.kernels import choose_attention, choose_head
+from training_code.models.modded.kernels import check_fp8, choose_attention, choose_head
 from training_code.parity.harness import Finding
 from training_code.recipes.base import Scale
 from training_code.recipes.ladder import LOSS_CHUNK_TOKENS, LadderRecipe
@@ -93,6 +93,9 @@ def _correctness(runtime: Runtime, scale: Scale, home: Path) -> Iterator[Check]:
     exact = replace(runtime, dtype=torch.float32, compiled=False)
     for case in sorted(parity.CASES.glob("*.json")):
         yield f"parity, {case.stem}", judged(parity.run_case, case, home / case.stem, exact)
+    if runtime.dtype == torch.bfloat16:  # which takes the record through flash attention
+        case, mixed = parity.CASES / "modded_nanogpt.json", replace(runtime, compiled=False)
+        yield f"parity in bf16, {case.stem}", judged(parity.run_case, case, home / "bf16", mixed)
 
     # Sizes that end in a short chunk, and windows that end inside a block and on its edge.
     tokens, vocab = (LOSS_CHUNK_TOKENS + 64, MUON.vocab) if runtime.on_gpu else (70, 131)
@@ -115,11 +118,13 @@ def _correctness(runtime: Runtime, scale: Scale, home: Path) -> Iterator[Check]:
 def _record_kernels(runtime: Runtime, scale: Scale) -> str:
     """The record tests each kernel as it chooses it, and falls back from one that is wrong."""
     recipe = ModdedRecipe().at_scale(scale)
-    (_, attention), (_, head) = choose_attention(recipe, runtime), choose_head(recipe, runtime)
+    (_, attention), (fp8, head) = choose_attention(recipe, runtime), choose_head(recipe, runtime)
     found = f"{attention}; the head in {head}"
     # FlashAttention 3 is an optional package, and PyTorch's own kernel stands in for it.
     if "flash attention failed" in attention or "failed" in head or "differs" in attention:
         raise MismatchError(found)
+    if fp8:
+        found += f", off by {check_fp8(recipe, runtime):.1%} when compiled"
     return found
 
 

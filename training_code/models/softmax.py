@@ -14,7 +14,7 @@ from torch import Tensor
 
 from training_code.runtime import Runtime
 
-_CACHED_ELEMENTS = 2**19
+_CACHED_ELEMENTS = 2**18
 
 Softmax = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -42,12 +42,17 @@ def choose_softmax(runtime: Runtime, cap: SoftCap | None) -> Softmax:
 
 
 def softmax_slopes_(logits: Tensor, cap: SoftCap | None) -> tuple[Tensor, Tensor]:
-    """The plain form, which compiles to one kernel on a GPU."""
-    capped = cap(logits.float()) if cap else logits.float()
-    top = capped.amax(-1, keepdim=True)
-    exponentials = (capped - top).exp_()
-    logits.copy_(exponentials * cap.slope(capped) if cap else exponentials)
-    return top, exponentials.sum(-1, keepdim=True)
+    """Compiled on a GPU. It works in place where it can, for a CPU without a compiler."""
+    values = logits.float()
+    if cap:
+        tanh = values.add_(cap.shift).div_(cap.scale).tanh_()
+        values = cap.limit * tanh
+    top = values.amax(-1, keepdim=True)
+    total = values.sub_(top).exp_().sum(-1, keepdim=True)
+    if cap:
+        values = torch.ops.aten.tanh_backward(values, tanh).mul_(cap.limit / cap.scale)
+    logits.copy_(values)
+    return top, total
 
 
 def _in_slices(logits: Tensor, cap: SoftCap | None) -> tuple[Tensor, Tensor]:

@@ -1,1 +1,1 @@
-"""Each recipe family written the usual way: what the fast trainers are checked and timed against."""
+"""Each recipe family written the usual way, to check and time the fast trainers against."""

@@ -77,9 +77,10 @@ def race(
 def synthetic_data(home: Path, recipe: Recipe) -> Dataset:
     """A few updates' worth of documents, whose tokens are as skewed as those of real text."""
     need, random = recipe.need(), np.random.default_rng(0)
+    eot = min(EOT, need.vocab - 1)
     sizes = (need.val_tokens, 4 * need.update_tokens + 10 * _MEAN_DOCUMENT_TOKENS)
     val, train = (
-        np.where(random.random(n) < 1 / _MEAN_DOCUMENT_TOKENS, EOT, random.zipf(1.1, n) % EOT)
+        np.where(random.random(n) < 1 / _MEAN_DOCUMENT_TOKENS, eot, random.zipf(1.1, n) % eot)
         for n in sizes
     )
     return write_dataset(home, val, [train])

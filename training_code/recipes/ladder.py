@@ -208,6 +208,9 @@ class LadderRecipe(Recipe):
             *("steps", "seq_len", "rows_per_step", "micro_batch", "reads_per_step"),
             *("train_shards", "val_tokens", "grad_factor", "clip_norm"),
         )
+        for name, value in vars(self).items():
+            if type(value) is int and value >= 2**31:
+                raise SpeedrunError(f"{name} is too large to train. Set it below 2**31.")
         # RoPE turns a head's features in pairs.
         unit = self.heads * (2 if self.positions == "rope" else 1)
         self._require_multiple("width", unit, f"heads={self.heads}")

@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.ladder import full, trainer_for
 from tests.support.meta_gpu import meta_gpu
+from training_code.models.gpt import GPT
+from training_code.plain.ladder import mean_loss
 from training_code.parity.harness import write_dataset
 from training_code.recipes.ladder import LOSS_CHUNK_TOKENS
 
@@ -111,3 +113,14 @@ def test_the_memory_estimate_covers_what_a_row_keeps_for_the_backward_pass(tmp_p
     measured_gib = sum(storage.nbytes() for storage in kept.values()) / 2**30
     row_gib = full(6, micro_batch=2).peak_memory_gib(8) - recipe.peak_memory_gib(8)
     assert measured_gib < row_gib < 1.3 * measured_gib
+
+
+def test_the_plain_baseline_of_long_rows_is_one_graph_with_flex_attention():
+    recipe = full(6, layers=1)
+    tokens = torch.zeros(1, recipe.seq_len, dtype=torch.int64, device="meta")
+    with meta_gpu(1) as gpu:
+        with gpu.runtime.device:
+            model = GPT(recipe, gpu.runtime)
+        gpu.runtime.compile(mean_loss)(model, tokens, tokens).backward()
+    (graph,) = gpu.graphs
+    assert "flex_attention" in graph.code and model.embed.grad is not None
