@@ -34,12 +34,13 @@ class Rendezvous:
 
     torchrun_port: int
     ray_port: int
+    raylet_port: int
     ray_token: str
 
     @classmethod
     def choose(cls) -> Self:
-        torchrun_port, ray_port = free_ports(2)
-        return cls(torchrun_port, ray_port, secrets.token_hex())
+        torchrun_port, ray_port, raylet_port = free_ports(3)
+        return cls(torchrun_port, ray_port, raylet_port, secrets.token_hex())
 
 
 def command(launch: Launch, node: Node, meeting: Rendezvous, specs: Sequence[Path]) -> list[str]:
@@ -59,6 +60,7 @@ def command(launch: Launch, node: Node, meeting: Rendezvous, specs: Sequence[Pat
         *(sys.executable, "-m", "modal_resources.supervisor.ray_node"),
         f"--rank={node.rank}",
         f"--port={meeting.ray_port}",
+        f"--raylet-port={meeting.raylet_port}",
         *([f"--dashboard-host={node.dashboard_host}"] if launch.ray_dashboard else []),
         *(f"--address={address}" for address in node.addresses),
         *("--", *torchrun),

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from queue import SimpleQueue
+from typing import Any
 
 import ray
 
@@ -25,7 +26,7 @@ def run(command: list[str]) -> Iterator[str]:
 
 
 def relay(node: int, command: list[str], succeeded: SimpleQueue[bool]) -> None:
-    task = ray.remote(num_cpus=0, resources={f"node-{node}": 1}, max_retries=0)(run)
+    task: Any = ray.remote(num_cpus=0, resources={f"node-{node}": 1}, max_retries=0)(run)
     try:
         for line in task.remote(command):
             sys.stdout.write(f"[node {node}] {ray.get(line)}\n")

@@ -22,8 +22,8 @@ START_S = 300.0
 _OBJECT_STORE_BYTES = 100 * 2**20  # only log lines pass through it
 
 
-def start_ray(rank: int, address: str, *options: str) -> subprocess.Popen[bytes]:
-    manager, agent, agent_grpc, runtime_env, metrics = free_ports(5)
+def start_ray(rank: int, address: str, raylet_port: int, *options: str) -> subprocess.Popen[bytes]:
+    agent, agent_grpc, runtime_env, metrics = free_ports(4)
     return subprocess.Popen(
         [
             *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block"),
@@ -33,7 +33,7 @@ def start_ray(rank: int, address: str, *options: str) -> subprocess.Popen[bytes]
             f"--object-store-memory={_OBJECT_STORE_BYTES}",
             f"--temp-dir={Path.cwd()}",
             # The defaults are fixed ports, which two nodes on one machine cannot both have.
-            f"--node-manager-port={manager}",
+            f"--node-manager-port={raylet_port}",
             f"--dashboard-agent-listen-port={agent}",
             f"--dashboard-agent-grpc-port={agent_grpc}",
             f"--runtime-env-agent-port={runtime_env}",
@@ -59,7 +59,13 @@ async def run_job(dashboard: str, entrypoint: list[str]) -> bool:
     from ray.job_submission import JobStatus, JobSubmissionClient
 
     client = JobSubmissionClient(dashboard)
-    job = client.submit_job(entrypoint=shlex.join(entrypoint))
+    job, deadline = None, time.monotonic() + START_S
+    while job is None:
+        try:
+            job = client.submit_job(entrypoint=shlex.join(entrypoint))
+        except RuntimeError as error:  # Ray waits only 10 s for the head's agent to come up
+            if "No available agent" not in str(error) or time.monotonic() > deadline:
+                raise
     async for text in client.tail_job_logs(job):
         print(text, end="")
     while not (info := client.get_job_info(job)).status.is_terminal():
@@ -73,6 +79,7 @@ def main() -> int:
     parser.add_argument("--rank", type=int, required=True)
     parser.add_argument("--address", action="append", required=True, help="of each node, in order")
     parser.add_argument("--port", type=int, required=True, help="of the head")
+    parser.add_argument("--raylet-port", type=int, required=True, help="of the head's own node")
     parser.add_argument("--dashboard-host", help="to offer the dashboard to the user")
     parser.add_argument("command", nargs="+", help="to run on every node")
     args = parser.parse_args()
@@ -91,14 +98,16 @@ def main() -> int:
         no_proxy=",".join(filter(None, ["127.0.0.1", *addresses, os.environ.get("no_proxy")])),
     )
     if args.rank:
-        wait_for(head, args.port)
-        return start_ray(args.rank, own, f"--address={head}:{args.port}").wait()
+        # The head's port opens much earlier, and a worker that finds no head node gives up.
+        wait_for(head, args.raylet_port)
+        return start_ray(args.rank, own, free_ports(1)[0], f"--address={head}:{args.port}").wait()
 
     spare_port, client_port = free_ports(2)
     dashboard_port = RAY_DASHBOARD_PORT if args.dashboard_host else spare_port
     ray = start_ray(
         0,
         own,
+        args.raylet_port,
         *("--head", f"--port={args.port}", f"--ray-client-server-port={client_port}"),
         f"--dashboard-host={args.dashboard_host or '127.0.0.1'}",
         f"--dashboard-port={dashboard_port}",

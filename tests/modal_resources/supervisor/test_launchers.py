@@ -7,7 +7,7 @@ from modal_resources.hardware import Hardware
 from modal_resources.supervisor import Node, launchers
 from tests.support.launches import job, launch
 
-MEETING = launchers.Rendezvous(29500, 6379, "secret")
+MEETING = launchers.Rendezvous(29500, 6379, 6380, "secret")
 CPU = Hardware(target="local", device="A/B (8 cores)", procs=2, nodes=2)
 GPU = replace(CPU, device="H100", memory_gib=80)
 HERE = Node(rank=1, addresses=("127.0.0.1",) * 2)
