@@ -45,7 +45,7 @@ _SCALES: dict[Scale, dict[str, Any]] = {
         "max_doc": 32,
         "split_docs": 128,
         "val_micro_tokens": 64,
-        "val_tokens": 512,
+        "val_tokens": 256,
         "val_every": 5,
         "single_pass": False,
         "compile": False,

@@ -116,7 +116,7 @@ class ModdedTrainer(Trainer):
 
     @torch.no_grad()
     def validate(self, step: int) -> Mapping[str, float]:
-        """Uncompiled: it is off the clock, and its graphs would double the wait at the start."""
+        """Uncompiled: it is off the clock, and its graphs would add to the wait at the start."""
         runtime, tokens = self.runtime, self.recipe.val_micro_tokens
         reach = self.model.reach(self._schedule.windows(step), tokens)
         head = Head(self.model.head, runtime.dtype)

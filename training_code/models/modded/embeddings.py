@@ -27,7 +27,8 @@ class Smear(nn.Module):
         self.scale = scalar(0.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.scale * self.gate(x) * previous(x, torch.zeros_like(x[:, :1]))
+        share: Tensor = self.scale * self.gate(x)
+        return x + share * previous(x, torch.zeros_like(x[:, :1]))
 
 
 def bigram_rows(tokens: Tensor, table_rows: int) -> Tensor:

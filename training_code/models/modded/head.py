@@ -31,7 +31,7 @@ def look_ahead(targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Fp8Head(Head):
-    """The head's products are the model's largest, and FP8 runs them twice as fast.
+    """The head's products are the model's largest, and FP8 has twice bfloat16's peak rate.
 
     Activations and weights take the more precise e4m3, and gradients the wider e5m2.
     """

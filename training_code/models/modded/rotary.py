@@ -42,6 +42,6 @@ class Rotation:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Turn the neighbouring channels of [B, T, H, d]."""
-        x = x.unflatten(2, (-1, self.cos.size(2)))
-        swapped = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        x = torch.unflatten(x, 2, (-1, self.cos.size(2)))
+        swapped = torch.unflatten(x, -1, (-1, 2)).flip(-1).flatten(-2)
         return (x * self.cos + swapped * self.sin).flatten(2, 3)
