@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO
 
 import torch
-import torch.distributed as dist
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from training_code import layout, logs, machine
 from training_code.errors import SpeedrunError
@@ -66,7 +66,7 @@ class _Ranks:
         self.first_on_node = self.rank - int(os.environ["LOCAL_RANK"])
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         prefix = f"speedrun/{job.run}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
-        self._store = dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=_PATIENCE))
+        self._store = PrefixStore(prefix, TCPStore(address, port, timeout=_PATIENCE))
 
     def take_from(self, rank: int, name: str, make: Callable[[], object]) -> str:
         """What `make` returns on `rank`."""
