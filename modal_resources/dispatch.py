@@ -42,6 +42,8 @@ class Dispatch:
         self._current = self.runs[0]
 
     def launch(self, launch: Launch) -> None:
+        if self.usd_per_s:
+            self.reporter.say("Submitting to Modal. A new image takes a few minutes to build.")
         with self._answering_interruptions():
             if not self.backend.submit(launch):
                 self.reporter.say(f"{self._current} has just been started elsewhere. Attaching.")
