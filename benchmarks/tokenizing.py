@@ -24,12 +24,13 @@ import numpy as np
 import tiktoken
 from tiktoken_ext.openai_public import r50k_pat_str
 
-from modal_resources.machine import processor, usable_cores
+from modal_resources.machine import processor
 from training_code.data import shards, sources
 from training_code.data.corpus import SHARD_TOKENS
 from training_code.data.folders import shard_name
 from training_code.data.spec import EOT, Need
 from training_code.data.tokenizer import gpt2
+from training_code.machine import usable_cores
 
 TIME_GROWTH_SLACK = 1.1
 MAX_MEMORY_GROWTH = 1.2

@@ -10,6 +10,7 @@ from dagster import DagsterExecutionInterruptedError
 from modal_resources.backend import Backend, Launch
 from modal_resources.reporting import Reporter
 from modal_resources.runs import Runs
+from training_code import layout
 from training_code.errors import SpeedrunError
 from training_code.layout import RunId
 
@@ -25,7 +26,9 @@ def require_result(backend: Backend, run: RunId) -> None:
     """Raise with the job's own account of why it left none."""
     opened = Runs(backend.store).open(run)
     if opened.result is None:
-        raise SpeedrunError(f"{run} has no result. {opened.problem or backend.ending(run).message}")
+        cause = opened.problem or backend.ending(run).message
+        output = backend.store.locate(run.path / layout.OUTPUT)
+        raise SpeedrunError(f"{run} has no result. {cause}\nWhat the job printed: {output}")
 
 
 @dataclass

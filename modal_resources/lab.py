@@ -122,7 +122,8 @@ class Lab:
         self.require_budget(cost_usd, "Profiling")
         reporter.say(f"{run}: profile {trained.id} on {hardware}; {_dollars(cost_usd)}.")
         shared = {field.name: getattr(job, field.name) for field in dataclasses.fields(Job)}
-        trace = TraceJob(**shared | {"run": run}, recipe=job.recipe, of=trained.id)
+        shared["run"] = run
+        trace = TraceJob(**shared, recipe=job.recipe, of=trained.id)
         environment = environment_for(job.recipe, self.settings)
         launch = Launch(
             jobs=(trace,), hardware=hardware, app=job.recipe.app, environment=environment

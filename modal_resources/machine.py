@@ -7,7 +7,7 @@ import subprocess
 from dataclasses import dataclass
 from itertools import takewhile
 
-from training_code.machine import processor_name
+from training_code.machine import processor_name, usable_cores
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,6 @@ def usable_gpus() -> list[Card]:
     # CUDA ignores everything from the first entry that names no device.
     found = takewhile(bool, (find(entry.strip()) for entry in visible.split(",")))
     return [card for card in found if card]
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def processor() -> str:

@@ -33,67 +33,88 @@ class SpeedrunResource(dg.ConfigurableResource["Lab"]):
 
     # What to train
     scale: Literal["auto", "smoke", "tiny", "full"] = Field(
-        "auto", description="smoke takes seconds, tiny minutes. auto: tiny locally, full on Modal."
+        default="auto",
+        description="smoke takes seconds, tiny minutes. auto: tiny locally, full on Modal.",
     )
     overrides: dict[str, Any] = Field(
-        {}, description="Recipe fields to change, as `--set` takes them: {steps: 200}."
+        default={}, description="Recipe fields to change, as `--set` takes them: {steps: 200}."
     )
-    seed: int = Field(0, description="Decides the initial weights.")
-    runs: int = Field(1, description="Train this many seeds, from `seed` on, in one job.")
-    notes: str = Field("", description="Kept with the result, and sent to W&B.")
+    seed: int = Field(default=0, description="Decides the initial weights.")
+    runs: int = Field(default=1, description="Train this many seeds, from `seed` on, in one job.")
+    notes: str = Field(default="", description="Kept with the result, and sent to W&B.")
 
     # On what
     data: str | None = Field(
-        None,
+        default=None,
         description="builtin, fineweb, fineweb-edu, a path, a glob or an hf:// address. "
         "Default: fineweb at full scale, else builtin.",
     )
     pairs: str | None = Field(
-        None,
+        default=None,
         description="Sentence pairs for ddp_basic: a file or a folder. "
         "Default: MRPC at full scale, else generated pairs.",
     )
-    shard_tokens: int | None = Field(None, description="Tokens in each shard of a corpus.")
+    shard_tokens: int | None = Field(default=None, description="Tokens in each shard of a corpus.")
     num_chunks: int | None = Field(
-        None, description="Training shards for fineweb_shards to fetch, beyond what runs need."
+        default=None,
+        description="Training shards for fineweb_shards to fetch, beyond what runs need.",
     )
 
     # Where
     target: Literal["local", "modal"] = Field(
-        "local", description="Where jobs run. Nothing is spent unless this is modal."
+        default="local", description="Where jobs run. Nothing is spent unless this is modal."
     )
-    home: str = Field(".speedrun", description="The folder for data, runs and traces.")
-    gpu: str | None = Field(None, description="Type and count per node, such as H100:8.")
-    procs: int | None = Field(None, description="Ranks on each node.")
-    nodes: int = Field(1, description="Machines in the cluster. Locally, groups of processes.")
+    home: str = Field(default=".speedrun", description="The folder for data, runs and traces.")
+    gpu: str | None = Field(default=None, description="Type and count per node, such as H100:8.")
+    procs: int | None = Field(default=None, description="Ranks on each node.")
+    nodes: int = Field(
+        default=1, description="Machines in the cluster. Locally, groups of processes."
+    )
     launcher: Literal["torchrun", "ray"] = Field(
-        "torchrun", description="What starts the ranks on each node."
+        default="torchrun", description="What starts the ranks on each node."
     )
     ray_dashboard: bool = Field(
-        False, description="Give Ray's dashboard a public address. Anyone with it can run code."
+        default=False,
+        description="Give Ray's dashboard a public address. Anyone with it can run code.",
     )
-    dockerfile: str | None = Field(None, description="A Dockerfile to build Modal's image from.")
+    dockerfile: str | None = Field(
+        default=None, description="A Dockerfile to build Modal's image from."
+    )
 
     # At what cost
-    max_cost_usd: float = Field(20.0, description="The cap on this whole Dagster run, in dollars.")
-    prices: str | None = Field(None, description="A TOML file of prices, in dollars an hour.")
-    timeout_s: int = Field(MAX_TIMEOUT_S, description="A job checkpoints and stops after this.")
-    max_cloud_jobs: int = Field(2, description="A launch waits while Modal runs this many jobs.")
+    max_cost_usd: float = Field(
+        default=20.0, description="The cap on this whole Dagster run, in dollars."
+    )
+    prices: str | None = Field(
+        default=None, description="A TOML file of prices, in dollars an hour."
+    )
+    timeout_s: int = Field(
+        default=MAX_TIMEOUT_S, description="A job checkpoints and stops after this."
+    )
+    max_cloud_jobs: int = Field(
+        default=2, description="A launch waits while Modal runs this many jobs."
+    )
 
     # Keeping and repeating work
     checkpoint_every: int | None = Field(
-        None, description="Updates between checkpoints. Default: 30 s on CPUs, 120 s on GPUs."
+        default=None,
+        description="Updates between checkpoints. Default: 30 s on CPUs, 120 s on GPUs.",
     )
     resume: str | None = Field(
-        None, description="The fingerprint of an interrupted run to continue here."
+        default=None, description="The fingerprint of an interrupted run to continue here."
     )
-    force: bool = Field(False, description="Train again, and keep the earlier result.")
+    force: bool = Field(default=False, description="Train again, and keep the earlier result.")
 
     # Afterwards
-    profiler: bool = Field(False, description="Also materialize each trained asset's traces.")
-    hellaswag: str | None = Field(None, description="A HellaSwag file, in place of the hub's.")
+    profiler: bool = Field(
+        default=False, description="Also materialize each trained asset's traces."
+    )
+    hellaswag: str | None = Field(
+        default=None, description="A HellaSwag file, in place of the hub's."
+    )
     hellaswag_rows: int | None = Field(
-        None, description="Rows to score, or 0 for none. Default: 16, 200 or 1,000, by scale."
+        default=None,
+        description="Rows to score, or 0 for none. Default: 16, 200 or 1,000, by scale.",
     )
 
     @classmethod

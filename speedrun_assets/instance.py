@@ -5,6 +5,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from training_code.files import publish
+
 _SETTINGS = """\
 telemetry:
   enabled: false
@@ -28,10 +30,20 @@ def dagster_home(home: Path) -> Path:
     if chosen := os.environ.get("DAGSTER_HOME"):
         return Path(chosen).expanduser()
     folder = home / "dagster"
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (settings := folder / "dagster.yaml").exists():
-        settings.write_text(_SETTINGS)
+    if not (folder / "dagster.yaml").exists():
+        _create(folder)
     return folder
+
+
+def _create(folder: Path) -> None:
+    """Under a lock, because two first commands would race to create Dagster's tables."""
+    import filelock
+    from dagster import DagsterInstance
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder / ".lock"), DagsterInstance.local_temp(str(folder)) as instance:
+        _ = instance.run_storage, instance.event_log_storage, instance.schedule_storage
+        publish(folder / "dagster.yaml", _SETTINGS)
 
 
 def point_dagster_here() -> None:

@@ -45,7 +45,11 @@ def train(job: TrainJob, home: Path, runtime: Runtime) -> TrainResult | None:
 
 
 def warm_up(trainer: Trainer) -> None:
-    """Compile off the clock, and leave the trainer as it was."""
+    """Compile off the clock, and leave the trainer as it was.
+
+    Even uncompiled, a process's first update is several times slower than the rest, which would
+    count against whichever run comes first in a comparison.
+    """
     state = trainer.state()
     before = State(checkpoints.host_copy(state.tensors), copy.deepcopy(state.values))
     trainer.warm_up()
@@ -80,7 +84,7 @@ class _Training:
         self._announce()
         if self.runtime.compiled:
             self.journal.emit("note", message="Compiling, off the clock. The result is cached.")
-            warm_up(self.trainer)
+        warm_up(self.trainer)
         if not self.progress.curve:
             self._validate()
         with signals_request_a_stop():

@@ -37,7 +37,7 @@ class Tagged:
 def encode(value: Any) -> Any:
     """Plain JSON values for a record."""
     if dataclasses.is_dataclass(value):
-        tag = {"kind": value.kind} if isinstance(value, Tagged) else {}
+        tag: dict[str, str] = {"kind": value.kind} if isinstance(value, Tagged) else {}
         return tag | {f.name: encode(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {key: encode(item) for key, item in value.items()}

@@ -18,8 +18,8 @@ import psutil
 import training_code
 from modal_resources.backend import Launch
 from modal_resources.hardware import Hardware
-from modal_resources.machine import usable_cores
 from modal_resources.supervisor.node import Node
+from training_code.machine import usable_cores
 
 RAY_DASHBOARD_PORT = 8265
 """On node 0, when the launch asks for the dashboard."""

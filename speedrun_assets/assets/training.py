@@ -41,6 +41,9 @@ def training_asset(subject: Subject, steps: Steps) -> dg.AssetsDefinition:
             plans = speedrun.plan(speedrun.orders(subject))
             series = speedrun.carry_out(plans, step)
             first = series[0]
+            if upstream not in step.selection:
+                for note in first.job.data.notes:
+                    step.say(note)
             yield from data.record_upstream(upstream, first.job.data, step)
             yield dg.MaterializeResult(
                 metadata=_metadata(subject, series, _report(plans, series, step), step),
@@ -69,14 +72,15 @@ def _report(plans: Sequence[Plan], series: Sequence[Trained], step: Step) -> lis
             "modal_url": lab.backend.link(run.id),
             "plot": str(_loss_plot(plan.order.subject, run, step)),
         }
-        step.display.result(figures, _in_words(figures))
+        step.display.result(figures, _in_words(figures, run.result.metrics))
         reported.append(figures)
     return reported
 
 
-def _in_words(figures: dict[str, Any]) -> str:
+def _in_words(figures: dict[str, Any], metrics: dict[str, float]) -> str:
     began = figures["initial_val_loss"]
     loss = ("" if began is None else f"{began:.4f} -> ") + f"{figures['val_loss']:.4f}"
+    loss += "".join(f", {name} {value:.4f}" for name, value in metrics.items())
     speed = f", {figures['tokens_per_s']:,.0f} tokens/s" if figures["tokens_per_s"] else ""
     passes = "" if figures["epochs"] is None else f", {figures['epochs']:.2g} passes"
     cost = f", about ${figures['estimated_cost_usd']:.2f}" if figures["estimated_cost_usd"] else ""

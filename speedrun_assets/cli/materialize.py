@@ -24,22 +24,14 @@ if TYPE_CHECKING:
 def run(assets: list[str], options: dict[str, Any], as_json: bool) -> None:
     """Materialize assets: reuse, attach to, resume or start each one's job."""
     import dagster as dg
-    from dagster._core.instance.ref import InstanceRef
 
     from speedrun_assets.definitions import build_definitions
 
     catalog, selection, settings = select(assets, options)
-    # Dagster would otherwise take over this process's output, and the progress bar with it.
-    no_capture = {
-        "module": "dagster._core.storage.noop_compute_log_manager",
-        "class": "NoOpComputeLogManager",
-    }
-    folder = str(dagster_home(settings.home_path))
-    reference = InstanceRef.from_dir(folder, overrides={"compute_logs": no_capture})
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with (
         closing(Terminal(as_json=as_json)) as terminal,
-        dg.DagsterInstance.from_ref(reference) as instance,
+        _open_instance(settings.home_path) as instance,
     ):
         job = build_definitions(catalog, settings, terminal).resolve_implicit_global_asset_job_def()
         result = job.execute_in_process(
@@ -100,6 +92,21 @@ def ui(
     }
     command = ["dagster", "dev", "-m", "speedrun_assets", "-d", str(Path.cwd()), "-p", str(port)]
     os.execve(sys.executable, [sys.executable, "-P", "-m", *command], os.environ | variables)
+
+
+def _open_instance(home: Path) -> "dg.DagsterInstance":
+    import dagster as dg
+    from dagster._core.instance.ref import InstanceRef
+
+    # Dagster would otherwise take over this process's output, and the progress bar with it.
+    no_capture = {
+        "module": "dagster._core.storage.noop_compute_log_manager",
+        "class": "NoOpComputeLogManager",
+    }
+    reference = InstanceRef.from_dir(
+        str(dagster_home(home)), overrides={"compute_logs": no_capture}
+    )
+    return dg.DagsterInstance.from_ref(reference)
 
 
 def _exit_as(result: "dg.ExecuteInProcessResult") -> None:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 from speedrun_assets.cli import output
 from speedrun_assets.cli.materialize import select
 from training_code import layout
-from training_code.data import sources
+from training_code.data import needs, sources
+from training_code.data.official import OFFICIAL
 from training_code.errors import SpeedrunError
 from training_code.recipes.base import Recipe
 
@@ -69,15 +70,18 @@ def _training(name: str, plan: "Plan", lab: "Lab") -> tuple[dict[str, Any], str]
             "in {grad_accum} micro-batch(es) per rank".format(**figures)
         )
     if figures["epochs"] is not None:
-        data = f"{figures['train_shards']} shards are" if figures["train_shards"] else "The data is"
-        lines.append(f"{data} passed over {_passes(figures['epochs'])}")
+        lines.append(_passes(figures["epochs"], figures["train_shards"]))
     if figures["peak_memory_gib"]:
         lines.append(f"About {figures['peak_memory_gib']:.0f} GiB of each GPU's memory")
     return figures, "\n  ".join([*lines, *plan.decision.notes])
 
 
-def _passes(epochs: float) -> str:
-    return f"{epochs:,.1f} times" if epochs > 1 else f"at most once: the run reads {epochs:.1%}"
+def _passes(epochs: float, shards: int | None) -> str:
+    if epochs <= 1:
+        return f"It trains on {epochs:.1%} of the data" + (
+            f", from {shards} shard(s)" if shards else ""
+        )
+    return f"{f'{shards} shards are' if shards else 'The data is'} passed over {epochs:,.1f} times"
 
 
 def _work(plan: "Plan", lab: "Lab") -> dict[str, Any]:
@@ -87,6 +91,8 @@ def _work(plan: "Plan", lab: "Lab") -> dict[str, Any]:
         ("steps", "tokens", "epochs", "grad_accum", "peak_memory_gib")
     )
     work["train_shards"] = order.need.train_shards
+    if official := OFFICIAL.get(order.source.name):
+        work["train_shards"] = len(needs.covering(order.need, official.sizes[1:]))
     if not isinstance(recipe, Recipe):
         return work
     work["steps"] = recipe.total_steps

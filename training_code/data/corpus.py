@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from training_code.data.shards import Tokens
 from training_code.data.spec import DataFile, Dataset, Need, OnProgress, Source
 from training_code.data.token_stream import Position, TokenStream
 from training_code.errors import SpeedrunError
+from training_code.machine import usable_cores
 
 SHARD_TOKENS = 100_000_000
 SMALL_CORPUS_BYTES = 2**30
@@ -51,7 +51,9 @@ def prepare(
     with folders.writing(root, source.folder, on_progress) as folder:
         receipts = _intact(_receipts(folder), wanted, folder, root)
         if not _suffice(receipts, wanted):
-            _Tokenizing(source, root, receipts, on_progress).run(wanted, workers or _cores())
+            _Tokenizing(source, root, receipts, on_progress).run(
+                wanted, workers or min(usable_cores(), 32)
+            )
     total = _one_pass(source, need, receipts)
     paths = [folder / receipt.shard.name for receipt in receipts]
     files = folders.inspect(paths, need, root)
@@ -198,8 +200,3 @@ def _size_bytes(file: str) -> int:
         return Path(file).stat().st_size
     except OSError as error:
         raise SpeedrunError(f"{file} cannot be read: {error.strerror}.") from None
-
-
-def _cores() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, 32)

@@ -37,6 +37,7 @@ def test_it_says_the_same_in_words(home):
 def test_the_record(home):
     planned = plan("modded_nanogpt", "--scale", "full", home=home).json
     assert (planned["steps"], planned["tokens"]) == (1575, 417_988_608)
+    assert planned["train_shards"] == 6
 
 
 def test_modal_is_priced_without_credentials_and_the_cap_covers_the_selection(home):
