@@ -47,7 +47,8 @@ def check_attention(runtime: Runtime, length: int, window: int) -> Iterator[Find
     positions = torch.arange(length, device=runtime.device)
     documents = torch.stack((positions // 700, (positions + 20) // 37)).int()
 
-    expected = F.scaled_dot_product_attention(*qkv, plain.window_mask(documents, window))
+    q, k, v = qkv
+    expected = F.scaled_dot_product_attention(q, k, v, plain.window_mask(documents, window))
     kernel = attention.choose_kernel(runtime, window, length, 64)
     mask = (attention.block_mask if kernel == "flex" else attention.band_mask)(documents, window)
     q, k, v = (x.to(runtime.dtype) for x in qkv)

@@ -86,12 +86,13 @@ def _attend_in_band(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     out = F.scaled_dot_product_attention(
         q.flatten(0, 1), _with_previous(k), _with_previous(v), attn_mask=mask
     )
-    return out.unflatten(0, (rows, -1)).transpose(1, 2).flatten(2, 3)[:, :, :tokens]
+    return torch.unflatten(out, 0, (rows, -1)).transpose(1, 2).flatten(2, 3)[:, :, :tokens]
 
 
 def _blocks(x: Tensor, block: int) -> Tensor:
     """[rows, heads, tokens, n] as [rows, blocks, heads, block, n], padded with zeros."""
-    return F.pad(x, (0, 0, 0, -x.size(2) % block)).unflatten(2, (-1, block)).transpose(1, 2)
+    padded = F.pad(x, (0, 0, 0, -x.size(2) % block))
+    return torch.unflatten(padded, 2, (-1, block)).transpose(1, 2)
 
 
 def _with_previous(blocks: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The ladder's GPT: no biases, no gains, and one table for both the input and the output."""
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -41,7 +42,7 @@ class GPT(nn.Module):
 
         # All layers share one graph: it compiles in a fraction of the time, and each layer's
         # gradients can leave for the other ranks while the backward pass goes on.
-        self._run_layer = runtime.compile(Layer.forward)
+        self._run_layer: Callable[..., Tensor] = runtime.compile(Layer.forward)
         # A dense gradient costs a CPU three passes over the table. Neither form uses atomics.
         self._sparse_lookup = not runtime.on_gpu
 

@@ -44,10 +44,10 @@ def choose_softmax(runtime: Runtime, cap: SoftCap | None) -> Softmax:
 def softmax_slopes_(logits: Tensor, cap: SoftCap | None) -> tuple[Tensor, Tensor]:
     """Compiled on a GPU. It works in place where it can, for a CPU without a compiler."""
     values = logits.float()
+    top = values.amax(-1, keepdim=True)
     if cap:
         tanh = values.add_(cap.shift).div_(cap.scale).tanh_()
-        values = cap.limit * tanh
-    top = values.amax(-1, keepdim=True)
+        values, top = cap.limit * tanh, cap(top)
     total = values.sub_(top).exp_().sum(-1, keepdim=True)
     if cap:
         values = torch.ops.aten.tanh_backward(values, tanh).mul_(cap.limit / cap.scale)
@@ -79,6 +79,7 @@ def _build(dtype: torch.dtype, cap: SoftCap | None) -> Callable[..., None]:
     constants = cap or SoftCap(1.0, 1.0)
     source = f"""
 #include <torch/csrc/inductor/cpp_prefix.h>
+#include <ATen/cpu/vec/functional.h>  // the prefix leaves it out on a processor without vectors
 using Logit = {logit};
 constexpr bool kCapped = {int(cap is not None)};
 constexpr float kLimit = {constants.limit}, kScale = {constants.scale}, kShift = {constants.shift};

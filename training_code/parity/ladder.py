@@ -81,7 +81,7 @@ def _tokens(case: Case, seed: int, count: int) -> list[int]:
 
 def _as_in_cases(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Views of the model's tensors, with the cases' names, order and [out, in] shapes."""
-    views = {}
+    views: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         if name.endswith("qkv"):
             parts = zip("qkv", tensor.chunk(3), strict=True)

@@ -73,7 +73,7 @@ class PlainLadderTrainer:
 
 def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     tall = matrix.size(0) > matrix.size(1)
-    x = (matrix / (matrix.norm() + 1e-7)).to(dtype)
+    x: Tensor = (matrix / (matrix.norm() + 1e-7)).to(dtype)
     x = x.T if tall else x
     for _ in range(5):
         gram = x @ x.T

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 from tests.support.ladder import full, trainer_for
 from tests.support.meta_gpu import meta_gpu
 from training_code.models.gpt import GPT
-from training_code.plain.ladder import mean_loss
 from training_code.parity.harness import write_dataset
+from training_code.plain.ladder import mean_loss
 from training_code.recipes.ladder import LOSS_CHUNK_TOKENS
 
 H100_GIB = 80
