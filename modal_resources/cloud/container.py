@@ -107,7 +107,7 @@ def _ray_dashboard(launch: Launch, node: Node, home: Path) -> Iterator[Node]:
         return
     with modal.forward(RAY_DASHBOARD_PORT) as tunnel:
         run_dir = home / launch.jobs[0].run.path
-        message = f"Ray's dashboard is public at {tunnel.url}. Anyone who knows that can run code."
+        message = f"Ray's dashboard is public at {tunnel.url}. Its token is in {layout.OUTPUT}."
         EventWriter(run_dir / layout.EVENTS).emit("warning", message=message)
         yield replace(node, dashboard_host="0.0.0.0")
 

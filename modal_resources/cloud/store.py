@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import modal
-from modal.volume import FileEntryType
+from modal.types import FileEntryType
 
 from modal_resources.backend import Entry
 from modal_resources.cloud.account import patient

@@ -61,8 +61,12 @@ def client(*args, home):
             process.kill()
 
 
-def hears(process, text):
-    return any(text in line for line in process.stderr)
+def await_message(process, text):
+    said = ""
+    while text not in said:
+        line = process.stderr.readline()
+        assert line, said
+        said += line
 
 
 def held_mid_run(call):
@@ -129,12 +133,12 @@ def test_two_clients_a_kill_and_a_preemption_cost_one_launch_and_no_update(cloud
     on_modal = (*run, "--gpu", "L4", *ON_MODAL)
     with client(*on_modal, home=home) as one, client(*on_modal, home=home.with_name("b")) as two:
         rank = held_mid_run(eventually(lambda: cloud.gpu_calls)[0])
-        assert hears(one, "step 0")
-        assert hears(two, "step 0")
+        await_message(one, "step 0")
+        await_message(two, "step 0")
     (call,) = cloud.gpu_calls  # both clients have been killed
 
     with client(*on_modal, home=home) as three:
-        assert hears(three, ": attach")
+        await_message(three, ": attach")
         call.preempt()
         eventually(lambda: has_a_signal_waiting(rank))
         rank.resume()
@@ -152,9 +156,9 @@ def test_an_interrupted_client_leaves_the_job_and_says_how_to_cancel_it(cloud, h
     run = ("run", "tyler_step_3", "--data", shards, "--max-cost", 2, *ON_MODAL)
     cloud.has_gpus = False
     with client(*run, home=home) as process:
-        assert hears(process, "The job's page")
+        await_message(process, "The job's page")
         process.terminate()
-        assert hears(process, "keeps running on Modal, at about $33.38 an hour")
+        await_message(process, "keeps running on Modal, at about $33.38 an hour")
     (call,) = cloud.gpu_calls
     assert call.function.timeout_secs == 216 + 300  # what $2 buys, and the overhead
 
