@@ -31,6 +31,26 @@ def require_result(backend: Backend, run: RunId) -> None:
         raise SpeedrunError(f"{run} has no result. {cause}\nWhat the job printed: {output}")
 
 
+def await_turn(backend: Backend, ours: Sequence[RunId], max_jobs: int, reporter: Reporter) -> None:
+    """Refuse a second cloud job for one asset, and wait while too many others run."""
+    assets, announced = {run.asset for run in ours}, False
+    while not set(live := live_runs(backend)) & set(ours):
+        if rival := next((run for run in live if run.asset in assets), None):
+            raise SpeedrunError(
+                f"{rival.asset} already has a job on Modal, with other settings or code. "
+                + _attach_or_cancel(rival)
+            )
+        jobs = {backend.link(run) or run for run in live}
+        if len(jobs) < max_jobs:
+            return
+        if not announced:
+            reporter.say(
+                f"Waiting: {len(jobs)} jobs run on Modal, and max_cloud_jobs is {max_jobs}."
+            )
+            announced = True
+        time.sleep(_QUEUE_POLL_S)
+
+
 @dataclass
 class Dispatch:
     """Of runs that share a job."""
@@ -55,25 +75,6 @@ class Dispatch:
     def attach(self) -> None:
         with self._answering_interruptions():
             self._follow()
-
-    def await_turn(self, max_jobs: int) -> None:
-        """Refuse a second cloud job for one asset, and wait while too many others run."""
-        assets, announced = {run.asset for run in self.runs}, False
-        while not set(live := live_runs(self.backend)) & set(self.runs):
-            if rival := next((run for run in live if run.asset in assets), None):
-                raise SpeedrunError(
-                    f"{rival.asset} already has a job on Modal, with other settings or code. "
-                    + _attach_or_cancel(rival)
-                )
-            jobs = {self.backend.link(run) or run for run in live}
-            if len(jobs) < max_jobs:
-                return
-            if not announced:
-                self.reporter.say(
-                    f"Waiting: {len(jobs)} jobs run on Modal, and max_cloud_jobs is {max_jobs}."
-                )
-                announced = True
-            time.sleep(_QUEUE_POLL_S)
 
     def _follow(self) -> None:
         if link := self.backend.link(self._current):

@@ -1,11 +1,13 @@
 """How long a job will hold its machines, and what that figure rests on."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from modal_resources.gpus import peak_tflops
 from modal_resources.orders import Order
 from modal_resources.runs import Runs, Trained
+from training_code.errors import SpeedrunError
 from training_code.jobs import ScriptJob, TrainJob
 from training_code.recipes.base import Recipe
 from training_code.recipes.experiment import Experiment
@@ -29,8 +31,9 @@ class Duration:
 
 
 def estimate_duration(order: Order, runs: Runs | None) -> Duration:
-    if runs and (measured := _measured(order, runs)):
-        return measured
+    with suppress(SpeedrunError):  # an old run's damaged ledger must not stop a new one
+        if runs and (measured := _measured(order, runs)):
+            return measured
     work, tflops = order.work, peak_tflops(order.hardware.device)
     if tflops is None:
         return Duration(0.0, None, "no run on this hardware yet")

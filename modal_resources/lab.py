@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from modal_resources import prices
 from modal_resources.backend import Backend, Launch, Store
-from modal_resources.dispatch import Dispatch
+from modal_resources.dispatch import Dispatch, await_turn
 from modal_resources.estimates import estimate_duration, setup_s
 from modal_resources.hardware import Hardware
 from modal_resources.local import LocalBackend
@@ -17,14 +18,18 @@ from modal_resources.planning import Decision, Planner
 from modal_resources.reporting import Reporter
 from modal_resources.resource import SpeedrunResource
 from modal_resources.runs import Runs, Trained
-from training_code import layout, records
+from training_code import layout
 from training_code.data.spec import Dataset, Need, Source
 from training_code.errors import SpeedrunError
-from training_code.files import short_hash
+from training_code.files import publish, short_hash
+from training_code.fingerprint import read_code_version
 from training_code.jobs import Job, TraceJob, TrainJob
 from training_code.layout import RunId
 from training_code.recipes.base import Recipe
 from training_code.results import TrainResult
+
+USED_MODAL = ".used-modal"
+"""In a home whose user has results there, which the leaderboard then looks for."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,9 @@ class Plan:
 
     def describe(self) -> str:
         decision = self.decision
-        verb = f"resume from step {decision.from_step}" if decision.from_step else decision.action
         if not decision.launches:
-            return f"{decision.run}: {verb}."
+            return f"{decision.run}: {decision.action}."
+        verb = f"resume from step {decision.from_step}" if decision.from_step else "start"
         time_ = "" if self.seconds is None else f"about {self.seconds / 60:.1f} min, "
         cost = _dollars(self.cost_usd)
         basis = "" if self.seconds is None else f", going by {self.basis}"
@@ -58,6 +63,7 @@ class Lab:
         self.spent_usd = 0.0
         self.admitted = False
         """Whether the run's whole selection has been checked."""
+        self._halted_by: RunId | None = None
 
     @functools.cached_property
     def backend(self) -> Backend:
@@ -84,10 +90,8 @@ class Lab:
     def plan(self, orders: Sequence[Order], *, offline: bool = False) -> list[Plan]:
         """For a series. Offline, the store is not consulted, and is taken to be empty."""
         plans: list[Plan] = []
-        for order in orders:
-            first = RunId(order.subject.name, order.fingerprint)
-            decision = Decision("start", first) if offline else self._decide(first, order)
-            warm = any(p.decision.launches and p.order.work == order.work for p in plans)
+        for order, decision in zip(orders, self._decide(orders, offline), strict=True):
+            warm = any(p.decision.action != "reuse" and p.order.work == order.work for p in plans)
             plans.append(self._price(order, decision, None if offline else self.runs, warm))
         return plans
 
@@ -100,10 +104,12 @@ class Lab:
             reporter.say(plan.describe())
             for note in plan.decision.notes:
                 reporter.say(note, warning=True)
-        attached = [plan for plan in plans if plan.decision.action == "attach"]
-        if attached:
+        if self.settings.target == "modal":
+            publish(self.settings.home_path / USED_MODAL, "")
+        if attached := [plan for plan in plans if plan.decision.action == "attach"]:
             runs = [plan.decision.run for plan in attached]
-            self._dispatch(runs, attached[0].order.hardware, reporter).attach()
+            with self._dispatching(runs, attached[0].order.hardware, reporter) as dispatch:
+                dispatch.attach()
         if due := [plan for plan in plans if plan.decision.launches]:
             self._launch(self._series(due, reporter), reporter)
         return [self._trained(plan.decision.run) for plan in plans]
@@ -112,14 +118,15 @@ class Lab:
         """Run a short profiled job from a finished run, on the hardware that trained it."""
         job = trained.job
         assert isinstance(job, TrainJob)
-        hardware = records.decode(Hardware, job.placement, "placement")
+        hardware = trained.hardware
         first = RunId(f"{trained.id.asset}_traces", short_hash(trained.id.name))
         run = (decision := self._planner.decide(first, force=True)).run
         if not decision.launches:
-            self._dispatch([run], hardware, reporter).attach()
+            with self._dispatching([run], hardware, reporter) as dispatch:
+                dispatch.attach()
             return
         cost_usd = self.trace_cost_usd(job.recipe, hardware)
-        self.require_budget(cost_usd, "Profiling")
+        self.require_budget("Profiling", cost_usd)
         reporter.say(f"{run}: profile {trained.id} on {hardware}; {_dollars(cost_usd)}.")
         shared = {field.name: getattr(job, field.name) for field in dataclasses.fields(Job)}
         shared["run"] = run
@@ -137,10 +144,11 @@ class Lab:
         table = self.settings.prices
         return prices.usd_per_s(hardware, Path(table).expanduser() if table else None)
 
-    def require_budget(self, cost_usd: float, what: str) -> None:
-        cap = self.settings.max_cost_usd
-        if cost_usd and self.spent_usd + cost_usd > cap:
-            spent = f" on top of the ${self.spent_usd:.2f} spent" if self.spent_usd else ""
+    def require_budget(self, what: str, cost_usd: float, earlier_usd: float = 0.0) -> None:
+        """`earlier_usd` is what earlier attempts at the same work have spent."""
+        cap, spent_usd = self.settings.max_cost_usd, self.spent_usd + earlier_usd
+        if cost_usd and spent_usd + cost_usd > cap:
+            spent = f" on top of the ${spent_usd:.2f} already spent" if spent_usd else ""
             raise SpeedrunError(
                 f"{what} would cost about ${cost_usd:.2f}{spent}, over the cap of ${cap:.2f}, so "
                 "nothing was launched. Select less, or raise max_cost_usd (--max-cost)."
@@ -150,14 +158,21 @@ class Lab:
     def _planner(self) -> Planner:
         return Planner(self.runs, self.backend.is_live)
 
-    def _decide(self, first: RunId, order: Order) -> Decision:
-        decision = self._planner.decide(first, force=self.settings.force)
-        if self.settings.resume:
-            return self._planner.continuing(decision, order, self.settings.resume)
-        return self._planner.with_hints(decision, order)
+    def _decide(self, orders: Sequence[Order], offline: bool) -> list[Decision]:
+        firsts = [RunId(order.subject.name, order.fingerprint) for order in orders]
+        if offline:
+            return [Decision("start", first) for first in firsts]
+        planner, resume = self._planner, self.settings.resume
+        decisions = planner.decide_series(firsts, force=self.settings.force)
+        return [
+            planner.continuing(decision, order, resume)
+            if resume
+            else planner.with_hints(decision, order)
+            for decision, order in zip(decisions, orders, strict=True)
+        ]
 
     def _price(self, order: Order, decision: Decision, runs: Runs | None, warm: bool) -> Plan:
-        if not decision.launches:
+        if decision.action == "reuse":
             return Plan(order, decision)
         duration = estimate_duration(order, runs)
         usd_per_s = self.usd_per_s(order.hardware)
@@ -173,9 +188,8 @@ class Lab:
         return Plan(order, decision, seconds, seconds * usd_per_s, spent_usd, duration.basis)
 
     def _series(self, plans: Sequence[Plan], reporter: Reporter) -> Launch:
-        self.require_budget(
-            sum(p.cost_usd + p.spent_usd for p in plans), plans[0].order.subject.name
-        )
+        cost_usd, earlier_usd = sum(p.cost_usd for p in plans), sum(p.spent_usd for p in plans)
+        self.require_budget(plans[0].order.subject.name, cost_usd, earlier_usd)
         jobs = []
         for plan in plans:
             order, decision = plan.order, plan.decision
@@ -187,27 +201,40 @@ class Lab:
         )
 
     def _launch(self, launch: Launch, reporter: Reporter) -> None:
-        settings, runs = self.settings, [job.run for job in launch.jobs]
-        dispatch = self._dispatch(runs, launch.hardware, reporter)
-        launch = dataclasses.replace(
-            launch, timeout_s=settings.timeout_s, ray_dashboard=settings.ray_dashboard
-        )
-        if not dispatch.usd_per_s:
-            dispatch.launch(launch)
-            return
-        dispatch.await_turn(settings.max_cloud_jobs)
-        allowance_usd = settings.max_cost_usd - self.spent_usd
-        try:
-            dispatch.launch(
-                dataclasses.replace(
-                    launch, usd_per_s=dispatch.usd_per_s, max_cost_usd=allowance_usd
-                )
+        settings = self.settings
+        if self._halted_by:
+            raise SpeedrunError(
+                f"Nothing more was launched, because {self._halted_by} ended without a result. "
+                "Materialize again, without it if need be."
             )
-        finally:
-            self.spent_usd += sum(self.runs.ledger(run).spent_usd for run in runs)
+        runs = [job.run for job in launch.jobs]
+        usd_per_s = self.usd_per_s(launch.hardware)
+        if usd_per_s:
+            await_turn(self.backend, runs, settings.max_cloud_jobs, reporter)
+        _require_unchanged_code(launch)
+        launch = dataclasses.replace(
+            launch,
+            timeout_s=settings.timeout_s,
+            ray_dashboard=settings.ray_dashboard,
+            usd_per_s=usd_per_s,
+            max_cost_usd=settings.max_cost_usd - self.spent_usd if usd_per_s else None,
+        )
+        with self._dispatching(runs, launch.hardware, reporter) as dispatch:
+            dispatch.launch(launch)
 
-    def _dispatch(self, runs: Sequence[RunId], hardware: Hardware, reporter: Reporter) -> Dispatch:
-        return Dispatch(self.backend, runs, self.usd_per_s(hardware), reporter)
+    @contextmanager
+    def _dispatching(
+        self, runs: Sequence[RunId], hardware: Hardware, reporter: Reporter
+    ) -> Iterator[Dispatch]:
+        """Counts a paid job towards the cap. If it is cancelled or fails, no other follows it."""
+        dispatch = Dispatch(self.backend, runs, self.usd_per_s(hardware), reporter)
+        try:
+            yield dispatch
+        except SpeedrunError:
+            self._halted_by = runs[0] if dispatch.usd_per_s else None
+            raise
+        if dispatch.usd_per_s:
+            self.spent_usd += sum(self.runs.ledger(run).spent_usd for run in runs)
 
     def _trained(self, run: RunId) -> Trained:
         opened = self.runs.open(run)
@@ -217,6 +244,15 @@ class Lab:
                 "Restore it, or train again with --force."
             )
         return Trained(run, opened.job, opened.result)
+
+
+def _require_unchanged_code(launch: Launch) -> None:
+    """A job takes the code as it is now, and its fingerprint was made when the command began."""
+    for job in launch.jobs:
+        if isinstance(job, TrainJob) and read_code_version(job.recipe.kind) != job.code_version:
+            raise SpeedrunError(
+                f"The training code has changed since {job.run} was planned. Materialize it again."
+            )
 
 
 def _dollars(cost_usd: float) -> str:

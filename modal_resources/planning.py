@@ -1,6 +1,7 @@
 """The one rule. Finished: reuse. Running: attach. Interrupted: resume. Otherwise: start."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -34,10 +35,18 @@ class Planner:
     def __init__(self, runs: Runs, is_live: Callable[[RunId], bool]) -> None:
         self._runs, self._is_live = runs, is_live
 
+    def decide_series(self, firsts: Sequence[RunId], *, force: bool) -> list[Decision]:
+        """A forced series that was interrupted continues, and keeps the takes that it finished."""
+        latest = [self._takes(first)[-1] for first in firsts]
+        begun = min((run.id.take for run in latest if run.job and not run.result), default=math.inf)
+        return [
+            self.decide(first, force=force and not (run.result and run.id.take >= begun))
+            for first, run in zip(firsts, latest, strict=True)
+        ]
+
     def decide(self, first: RunId, *, force: bool = False) -> Decision:
         """For the fingerprint whose first take is `first`."""
-        ids = [run for run in self._runs.ids(first.asset) if run.fingerprint == first.fingerprint]
-        takes = [self._runs.open(run) for run in ids] or [Run(first)]
+        takes = self._takes(first)
         notes = []
         for take in () if force else reversed(takes):
             damage = self._runs.damage(take.result) if take.result else take.problem
@@ -48,7 +57,7 @@ class Planner:
 
         latest = takes[-1]
         if latest.result is None and self._is_live(latest.id):
-            return Decision("attach", latest.id)
+            return Decision("attach", latest.id, self._runs.checkpoint_step(latest.id) or 0)
         if latest.result is None and latest.problem is None:  # forced or not, it continues
             continues = latest.job.continues if isinstance(latest.job, TrainJob) else None
             return self._from_checkpoint(latest.id, continues, notes)
@@ -71,21 +80,33 @@ class Planner:
             return decision
         if obstacle := self._obstacle(earlier, order):
             raise SpeedrunError(f"Cannot resume {earlier.id}: {obstacle}.")
-        if decision.from_step and decision.continues != earlier.id:
-            return decision  # it has checkpoints of its own, which come first
-        return self._from_checkpoint(decision.run, earlier.id, decision.notes)
+        if not self._is_further(earlier.id, decision):
+            return decision
+        run = decision.run
+        if self._runs.checkpoint_step(run):  # a job goes by its own checkpoints first
+            run = dataclasses.replace(run, take=run.take + 1)
+        return self._from_checkpoint(run, earlier.id, decision.notes)
 
     def with_hints(self, decision: Decision, order: Order) -> Decision:
-        """Before starting from nothing, point out work that other code or hardware left."""
-        if decision.action != "start":
+        """Before repeating any work, point out what other code or hardware has left."""
+        if not decision.launches:
             return decision
         hints = [
-            f"{run.id} was interrupted on other code or hardware. "
+            f"{run.id} got further, on other code or hardware. "
             f"To continue it instead, add --resume {run.id.name}"
             for run in self._runs.all(decision.run.asset)
-            if run.id.fingerprint != decision.run.fingerprint and not self._obstacle(run, order)
+            if run.id.fingerprint != decision.run.fingerprint
+            and not self._obstacle(run, order)
+            and self._is_further(run.id, decision)
         ]
         return dataclasses.replace(decision, notes=(*decision.notes, *hints))
+
+    def _takes(self, first: RunId) -> list[Run]:
+        ids = [run for run in self._runs.ids(first.asset) if run.fingerprint == first.fingerprint]
+        return [self._runs.open(run) for run in ids] or [Run(first)]
+
+    def _is_further(self, run: RunId, decision: Decision) -> bool:
+        return (self._runs.checkpoint_step(run) or 0) > decision.from_step
 
     def _from_checkpoint(
         self, run: RunId, continues: RunId | None, notes: Sequence[str]

@@ -1,10 +1,12 @@
 """The runs that a store holds, on either target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from modal_resources.backend import Store
+from modal_resources.hardware import Hardware
 from training_code import events, layout, records
 from training_code.errors import SpeedrunError
 from training_code.jobs import Job
@@ -32,6 +34,10 @@ class Trained:
     id: RunId
     job: Job
     result: TrainResult
+
+    @property
+    def hardware(self) -> Hardware:
+        return cast(Hardware, records.decode(Hardware, self.job.placement, "placement"))
 
 
 class Runs:
@@ -103,7 +109,15 @@ class Runs:
         return self._read(Ledger, run.path / layout.LEDGER) or Ledger()
 
     def ending(self, run: RunId) -> Ending | None:
-        return self._read(Ending, run.path / layout.ENDING)
+        try:
+            return self._read(Ending, run.path / layout.ENDING)
+        except SpeedrunError as error:
+            return Ending("failed", str(error))
+
+    def latest_intact(self, candidates: Sequence[Trained]) -> Trained:
+        """Or the latest of all, whose damage the caller will then come upon and report."""
+        intact = (run for run in reversed(candidates) if not self.damage(run.result))
+        return next(intact, candidates[-1])
 
     def _read(self, cls: type[T], path: PurePosixPath) -> T | None:
         try:

@@ -5,7 +5,11 @@ from typing import Any
 
 import dagster as dg
 
-from speedrun_assets.catalog import LEADERBOARD, SHARDS, Catalog
+from modal_resources.orders import Subject
+from modal_resources.resource import SpeedrunResource
+from speedrun_assets.catalog import LEADERBOARD, SHARDS, Catalog, is_language_model
+
+_HISTORY = 100
 
 
 def jobs() -> list[Any]:
@@ -23,10 +27,14 @@ def jobs() -> list[Any]:
     ]
 
 
-def schedules(catalog: Catalog) -> list[dg.ScheduleDefinition]:
+def schedules(catalog: Catalog, settings: SpeedrunResource) -> list[dg.ScheduleDefinition]:
     return [
-        _rerun(catalog, "nightly", "0 3 * * *", False, "Trains only what has gone stale."),
-        _rerun(catalog, "weekly", "0 4 * * 0", True, "Trains again, and warns of any drift."),
+        _rerun(
+            catalog, settings, "nightly", "0 3 * * *", False, "Trains only what has gone stale."
+        ),
+        _rerun(
+            catalog, settings, "weekly", "0 4 * * 0", True, "Trains again, and warns of any drift."
+        ),
     ]
 
 
@@ -40,7 +48,12 @@ def leaderboard_sensor() -> dg.AutomationConditionSensorDefinition:
 
 
 def _rerun(
-    catalog: Catalog, name: str, cron: str, force: bool, description: str
+    catalog: Catalog,
+    settings: SpeedrunResource,
+    name: str,
+    cron: str,
+    force: bool,
+    description: str,
 ) -> dg.ScheduleDefinition:
     @dg.schedule(
         name=name,
@@ -49,13 +62,26 @@ def _rerun(
         description=f"{description} It covers the assets that you have trained before.",
         default_status=dg.DefaultScheduleStatus.STOPPED,
     )
-    def request(context: dg.ScheduleEvaluationContext) -> dg.RunRequest:
-        keys = [dg.AssetKey(subject) for subject in catalog.subjects]
-        latest = context.instance.get_latest_materialization_events(keys)
+    def request(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+        subjects = catalog.subjects.values()
+        names = [s.name for s in subjects if _was_trained(s, settings, context.instance)]
+        if not names and settings.target == "modal":
+            return dg.SkipReason("Nothing has been trained on Modal at this scale, on this data.")
         return dg.RunRequest(
-            asset_selection=[key for key in keys if latest.get(key)]
-            or [dg.AssetKey("tyler_step_3")],
+            asset_selection=[dg.AssetKey(name) for name in names or ["tyler_step_3"]],
             run_config={"resources": {"speedrun": {"config": {"force": force}}}},
         )
 
     return request
+
+
+def _was_trained(
+    subject: Subject, settings: SpeedrunResource, instance: dg.DagsterInstance
+) -> bool:
+    """As a rerun would train it: a smoke test must not bring on a nightly run at full scale."""
+    wanted: dict[str, str] = {"target": settings.target, "scale": settings.chosen_scale}
+    if is_language_model(subject):
+        wanted["data"] = settings.chosen_data
+    records = instance.fetch_materializations(dg.AssetKey(subject.name), limit=_HISTORY).records
+    recorded = (r.asset_materialization.metadata for r in records if r.asset_materialization)
+    return any(all(k in m and m[k].value == v for k, v in wanted.items()) for m in recorded)

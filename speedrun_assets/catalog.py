@@ -67,17 +67,19 @@ class Catalog:
 
     def finished(self, name: str, lab: Lab) -> Trained:
         """The run that the settings describe, if it is finished, or else the asset's latest."""
-        runs = lab.runs.trained(name)
+        scale = lab.settings.scale
+        runs = [run for run in lab.runs.trained(name) if scale in ("auto", run.job.scale)]
         if not runs:
+            at_scale = "" if scale == "auto" else f" at {scale} scale"
             raise SpeedrunError(
-                f"{name} has no finished run on the {lab.settings.target} target. "
+                f"{name} has no finished run{at_scale} on the {lab.settings.target} target. "
                 f"Materialize it first: speedrun run {name}"
             )
         described = []
         with suppress(SpeedrunError):  # settings that could train nothing describe no run
             fingerprint = place_order(self.subjects[name], lab.settings).fingerprint
             described = [run for run in runs if run.id.fingerprint == fingerprint]
-        return (described or runs)[-1]
+        return lab.runs.latest_intact(described or runs)
 
     def _interleaved(self, comparison: config.Comparison, lab: Lab) -> list[Order]:
         """A, B, A, B, with seeds of the series' own.

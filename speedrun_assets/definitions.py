@@ -30,7 +30,7 @@ def build_definitions(
             leaderboard_asset(steps),
         ],
         jobs=automation.jobs(),
-        schedules=automation.schedules(catalog),
+        schedules=automation.schedules(catalog, settings),
         sensors=[automation.leaderboard_sensor()],
         resources={"speedrun": settings},
         # Steps only wait for jobs. In one process they start at once, and share one cost cap.

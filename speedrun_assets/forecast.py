@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from modal_resources.lab import Lab, Plan
 from speedrun_assets.catalog import Catalog
+from training_code.jobs import TrainJob
 from training_code.recipes.base import Recipe
 
 
@@ -16,10 +17,18 @@ class Forecast:
     """By the name of each traces asset that needs a job."""
 
     @property
-    def total_usd(self) -> float:
-        """As the cap counts it, with the earlier attempts of runs that will resume."""
-        plans = [plan for series in self.plans.values() for plan in series]
-        return sum(p.cost_usd + p.spent_usd for p in plans) + sum(self.traces_usd.values())
+    def cost_usd(self) -> float:
+        return sum(plan.cost_usd for plan in self._all_plans) + sum(self.traces_usd.values())
+
+    def require_budget(self, lab: Lab) -> None:
+        """Jobs that already run count, but merely watching them is never refused."""
+        if self.traces_usd or any(plan.decision.launches for plan in self._all_plans):
+            earlier_usd = sum(plan.spent_usd for plan in self._all_plans)
+            lab.require_budget("The selected assets", self.cost_usd, earlier_usd)
+
+    @property
+    def _all_plans(self) -> list[Plan]:
+        return [plan for series in self.plans.values() for plan in series]
 
 
 def forecast(
@@ -28,13 +37,19 @@ def forecast(
     series = {name: orders for name in selection if (orders := catalog.orders(name, lab))}
     plans = {name: lab.plan(orders, offline=offline) for name, orders in series.items()}
     traces_usd = {}
-    for name, experiment in catalog.traces.items():
-        trains = experiment.name in selection
-        if name not in selection and not (trains and lab.settings.profiler):
+    for name, of in catalog.traces.items():
+        if name not in selection and not (of.name in selection and lab.settings.profiler):
             continue
-        plan, *_ = plans.get(experiment.name) or lab.plan(lab.orders(experiment), offline=offline)
-        recipe = plan.order.work
-        assert isinstance(recipe, Recipe)
-        if not recipe.always_profiled and (offline or not lab.runs.traces(plan.decision.run)):
-            traces_usd[name] = lab.trace_cost_usd(recipe, plan.order.hardware)
+        if of.name in selection or offline:
+            plan, *_ = plans.get(of.name) or lab.plan(lab.orders(of), offline=True)
+            run, recipe, hardware = plan.decision.run, plan.order.work, plan.order.hardware
+            assert isinstance(recipe, Recipe)
+            traced = recipe.always_profiled or (not offline and lab.runs.traces(run))
+        else:
+            trained = catalog.finished(of.name, lab)
+            assert isinstance(trained.job, TrainJob)
+            recipe, hardware = trained.job.recipe, trained.hardware
+            traced = not lab.settings.force and lab.runs.traces(trained.id)
+        if not traced:
+            traces_usd[name] = lab.trace_cost_usd(recipe, hardware)
     return Forecast(plans, traces_usd)

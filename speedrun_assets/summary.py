@@ -69,7 +69,7 @@ def record_obstacles(run: Trained) -> list[str]:
         "not trained on FineWeb": job.data.name != "fineweb",
         "validated on other tokens": recipe and recipe.need().val_tokens - 1 != RECORD_VAL_TOKENS,
         "profiled": recipe and recipe.always_profiled,
-        "resumed": run.result.resumed_from_step is not None,
+        "resumed": run.result.resumed_from_step is not None or run.result.resume_changes,
     }
     return [reason for reason, holds in reasons.items() if holds]
 

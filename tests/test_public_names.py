@@ -49,7 +49,19 @@ KEYS = {
     "data --data words.txt": "dir tokens shards",
     "compare tyler_step_3 tyler_step_3": "verdict p_faster baseline candidate",
 }
-FIELDS = {}
+FIELDS = {
+    "tyler_step_3": """val_every stop_at_target compile precision layers heads width vocab
+        eot_token positions activation embed_init norm_eps logit_cap window steps
+        seq_len rows_per_step micro_batch reads_per_step repeat_first_read
+        train_shards val_tokens adam_lr weight_decay muon_lr grad_factor clip_norm
+        warmup warmdown warmup_share warmdown_share final_lr_share""",
+    "modded_nanogpt": """val_every stop_at_target compile precision heads head_dim vocab bos
+        bigram_rows block steps extension_steps momentum_warmup momentum_cooldown
+        adam_lr muon_lr fp8 micro_tokens max_doc split_docs train_shards
+        single_pass val_micro_tokens val_tokens""",
+    "ddp_basic": """val_every stop_at_target compile precision model steps rows_per_step
+        seq_len learning_rate""",
+}
 
 
 def missing(promised, present):

@@ -3,30 +3,39 @@
 import ast
 import functools
 import importlib.metadata
+import importlib.util
 from pathlib import Path
 
 from training_code.files import short_hash
 
 _PACKAGE = Path(__file__).parent
 
-# Code outside these writes records or prepares data, which has a version of its own.
-_NUMERICAL = ("loop", "clock", "runtime", "recipes.", "trainers.", "models.", "optim.", "data.")
-_PREPARES_DATA = ("data.sources", "data.hub", "data.tables", "data.spec", "data.shards")
+# Whatever else a trainer imports counts, so that a module of the user's own is never missed.
+_NOT_NUMERICAL = {
+    *("errors", "files", "records", "layout", "jobs", "results", "events", "ledger", "machine"),
+    *("journal", "logs", "tracking", "profiling", "regions", "trace_format"),
+    *("checkpoints", "control", "resuming"),
+    *("data.sources", "data.hub", "data.tables", "data.spec", "data.shards"),
+}
 
 
-@functools.cache
-def code_version(family: str, package: Path = _PACKAGE) -> str:
+def read_code_version(family: str, package: Path = _PACKAGE) -> str:
     """Covers the loop, the family's trainer and the numerical modules that they import."""
     statements: dict[str, str] = {}
     queue = ["loop", f"trainers.{family}"]
     while queue:
         module = queue.pop()
-        if module in statements or not _is_numerical(module):
-            continue
-        if parsed := _parse(package, module):
-            statements[module], imports = parsed
+        stem = package.joinpath(*module.split("."))
+        path = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
+        if module not in statements and module not in _NOT_NUMERICAL and path.is_file():
+            within = ".".join((__package__, *path.relative_to(package).parts[:-1]))
+            statements[module], imports = _parse(path.read_bytes(), within)
             queue += imports
     return short_hash(statements)
+
+
+code_version = functools.cache(read_code_version)
+"""As this process first found it."""
 
 
 @functools.cache
@@ -35,21 +44,14 @@ def torch_version() -> str:
     return importlib.metadata.version("torch").partition("+")[0]
 
 
-def _is_numerical(module: str) -> bool:
-    return module.startswith(_NUMERICAL) and module not in _PREPARES_DATA
-
-
 @functools.cache
-def _parse(package: Path, module: str) -> tuple[str, list[str]] | None:
+def _parse(source: bytes, within: str) -> tuple[str, list[str]]:
     """A module's statements, and the names that it imports from this package."""
-    stem = package.joinpath(*module.split("."))
-    path = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
-    if not path.is_file():
-        return None
-    tree, imports = ast.parse(path.read_bytes()), []
+    tree, imports = ast.parse(source), []
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
-            imports += [str(node.module), *(f"{node.module}.{name.name}" for name in node.names)]
+            origin = importlib.util.resolve_name("." * node.level + (node.module or ""), within)
+            imports += [origin, *(f"{origin}.{name.name}" for name in node.names)]
         elif isinstance(node, ast.Import):
             imports += [name.name for name in node.names]
         elif isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):

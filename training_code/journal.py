@@ -24,6 +24,8 @@ class Journal:
     """The other ranks' journal, which writes nothing."""
 
     wandb_url: str | None = None
+    reported_step = 0
+    """The last update that an earlier attempt reported."""
 
     def emit(self, kind: str, **data: Any) -> None: ...
 
@@ -51,6 +53,8 @@ class WritingJournal(Journal):
     def __init__(self, job: TrainJob, run_dir: Path, header: str) -> None:
         self._run_dir = run_dir
         self._events = EventWriter(run_dir / layout.EVENTS)
+        updates = (event.data["step"] for event in self._events.history if event.kind == "train")
+        self.reported_step = max(updates, default=0)
         # The log is made anew from the events, so a crash cannot leave the two at odds.
         lines = filter(None, map(logs.format_line, self._events.history))
         publish(run_dir / layout.LOG, "".join(f"{line}\n" for line in (header.rstrip(), *lines)))

@@ -200,6 +200,10 @@ class _Training:
         verb = f"Resuming at step {step} of" if step else "Starting"
         message = f"{verb} {steps} steps on {self.job.hardware} ({choices})."
         self.journal.emit("start", step=step, steps=steps, message=message)
+        if (reported := self.journal.reported_step) > step:
+            self.journal.emit("note", message=f"Repeating steps {step + 1} to {reported} silently.")
+            if step == 0:  # not resumed, but its log joins two attempts all the same
+                self.progress.resume_changes = (f"started over after step {reported}",)
         for fallback in self.runtime.fallbacks:
             self.journal.emit("note", message=fallback)
 

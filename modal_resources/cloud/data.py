@@ -51,7 +51,10 @@ def prepare(board: Board, store: ModalStore, request: Request, on_progress: OnPr
             last_check=lambda: _ready(board, store, request) is None,
         )
         if call:
-            reply = call.wait(report)
+            try:
+                reply = call.wait(report)
+            finally:  # an interruption must not leave it running unseen. Whole shards are kept.
+                call.stop(grace_s=0)
             if reply.error:
                 raise SpeedrunError(reply.error)
             return records.loads(Dataset, reply.text, "The container's reply")

@@ -2,11 +2,13 @@
 
 import dagster as dg
 
-from modal_resources.lab import Lab
+from modal_resources.lab import USED_MODAL, Lab
+from modal_resources.runs import Trained
 from speedrun_assets import markup
 from speedrun_assets.assets.step import LabParam, Step, Steps, typed
 from speedrun_assets.catalog import LEADERBOARD, is_language_model
 from speedrun_assets.leaderboard import board, report
+from training_code.errors import SpeedrunError
 from training_code.files import publish, short_hash
 from training_code.records import FORMAT
 
@@ -29,7 +31,7 @@ def leaderboard_asset(steps: Steps) -> dg.AssetsDefinition:
         context: dg.AssetExecutionContext, speedrun: LabParam
     ) -> dg.MaterializeResult[None]:
         with steps.open(context, speedrun) as step:
-            runs = [run for lab in _labs(step, upstream) for run in lab.runs.trained()]
+            runs = _results(step)
             groups = board.group(runs, subjects)
             pngs = [report.plot(group) for group in groups]
             page = speedrun.settings.home_path / "leaderboard.html"
@@ -54,14 +56,16 @@ def leaderboard_asset(steps: Steps) -> dg.AssetsDefinition:
     return materialize
 
 
-def _labs(step: Step, upstream: list[str]) -> list[Lab]:
-    """The chosen target, and the other one too if a recorded result came from there."""
-    latest = step.context.instance.get_latest_materialization_events(map(dg.AssetKey, upstream))
-    recorded = (e.asset_materialization for e in latest.values() if e)
-    targets = {m.metadata["target"].value for m in recorded if m and "target" in m.metadata}
-    settings = step.lab.settings
-    others = targets - {settings.target}
-    return [step.lab, *(Lab(settings.model_copy(update={"target": t})) for t in others)]
+def _results(step: Step) -> list[Trained]:
+    """From this machine, and from Modal if it is the target or has been."""
+    settings, found = step.lab.settings, step.lab.runs.trained()
+    other = "local" if settings.target == "modal" else "modal"
+    if other == "local" or (settings.home_path / USED_MODAL).exists():
+        try:
+            found += Lab(settings.model_copy(update={"target": other})).runs.trained()
+        except SpeedrunError as error:
+            step.say(f"The results on Modal are left out. {error}", warning=True)
+    return found
 
 
 def _in_words(groups: list[board.Group]) -> str:

@@ -83,8 +83,7 @@ class Steps:
         lab = step.lab
         lab.settings.check()
         if lab.settings.target == "modal":
-            total_usd = forecast(self.catalog, lab, step.selection).total_usd
-            lab.require_budget(total_usd, "The selected assets")
+            forecast(self.catalog, lab, step.selection).require_budget(lab)
         else:
             for name in step.selection:
                 self.catalog.orders(name, lab)

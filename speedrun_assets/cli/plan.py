@@ -27,7 +27,7 @@ def plan(assets: list[str], options: dict[str, Any], as_json: bool) -> None:
     expected = forecast(catalog, lab, selection, offline=offline)
     refusal = None
     try:
-        lab.require_budget(expected.total_usd, "The selected assets")
+        expected.require_budget(lab)
     except SpeedrunError as error:
         refusal = str(error)
 
@@ -39,9 +39,9 @@ def plan(assets: list[str], options: dict[str, Any], as_json: bool) -> None:
             output.print_json(figures) if as_json else output.print_text(text)
     if refusal:
         output.say(f"Refused. {refusal}", warning=True)
-    elif expected.total_usd:
+    elif expected.cost_usd:
         output.say(
-            f"About ${expected.total_usd:.2f} in all. The cap is ${settings.max_cost_usd:.2f}."
+            f"About ${expected.cost_usd:.2f} in all. The cap is ${settings.max_cost_usd:.2f}."
         )
 
 
@@ -60,6 +60,7 @@ def _training(name: str, plan: "Plan", lab: "Lab") -> tuple[dict[str, Any], str]
         **_work(plan, lab),
         "estimated_time_s": plan.seconds,
         "estimated_cost_usd": plan.cost_usd,
+        "spent_usd": plan.spent_usd,
         "estimate_basis": plan.basis,
         "notes": list(plan.decision.notes),
     }

@@ -27,8 +27,8 @@ def find_run(runs: Runs, name: str, scale: str | None) -> Trained:
             "or name the --target that it was trained on."
         )
     if not folder:
-        newest_first = list(reversed(trained.values()))
-        return next((run for run in newest_first if run.job.scale == scale), newest_first[0])
+        at_scale = [run for run in trained.values() if run.job.scale == scale]
+        return runs.latest_intact(at_scale or list(trained.values()))
     if folder not in trained:
         raise unknown(f"finished run of {asset}", folder, trained)
     return trained[folder]

@@ -32,7 +32,7 @@ def test_the_one_rule(home, live):
     interrupted(home, step=None)
     assert outline(decide(home)) == ("start", 1, 0)
     live.add(interrupted(home, step=4).run)
-    assert outline(decide(home)) == ("attach", 1, 0)
+    assert outline(decide(home)) == ("attach", 1, 4)
     live.clear()
     assert outline(decide(home)) == ("resume", 1, 4)
     finished(home)
@@ -157,12 +157,27 @@ def test_a_measured_time_replaces_the_published_one(home):
     assert first.cost_usd == pytest.approx(605 * lab.usd_per_s(placed.hardware))
 
 
-def test_the_cap_counts_what_this_run_has_spent(home):
-    lab = open_lab(home, max_cost_usd=10.0)
-    lab.require_budget(6.0, "It")
-    lab.spent_usd = 6.0
-    with pytest.raises(SpeedrunError, match=r"\$6.00 on top of the \$6.00 spent"):
-        lab.require_budget(6.0, "It")
+def test_resuming_takes_whichever_checkpoint_is_further(home):
+    earlier = interrupted(home, procs=2, step=7).run
+    interrupted(home, step=1)
+    assert f"--resume {earlier.name}" in decide(home).notes[0]
+    assert outline(decide(home, resume=earlier.name)) == ("resume", 2, 7)
+    interrupted(home, step=8)
+    assert outline(decide(home, resume=earlier.name)) == ("resume", 1, 8)
+    assert decide(home).notes == ()
+
+
+def test_an_interrupted_forced_series_keeps_what_it_finished(home):
+    def actions():
+        lab = open_lab(home, runs=2, force=True)
+        return [outline(p.decision) for p in lab.plan(lab.orders(EXPERIMENTS["tyler_step_3"]))]
+
+    for seed, take in ((0, 1), (1, 1), (0, 2)):
+        finished(home, seed=seed, take=take)
+    interrupted(home, seed=1, take=2)
+    assert actions() == [("reuse", 2, 0), ("resume", 2, 4)]
+    finished(home, seed=1, take=2)
+    assert actions() == [("start", 3, 0), ("start", 3, 0)]
 
 
 def test_pruning_spares_what_is_running_resumable_or_a_result(home, live):

@@ -22,8 +22,9 @@ def instance(home):
     return dg.DagsterInstance.from_config(str(home / "dagster"))
 
 
-def definitions(home):
-    return build_definitions(Catalog.load(home), SpeedrunResource.from_env(home=str(home)))
+def definitions(home, **options):
+    settings = SpeedrunResource.from_env(home=str(home), **options)
+    return build_definitions(Catalog.load(home), settings)
 
 
 def metadata(home, asset):
@@ -153,11 +154,17 @@ def test_the_graph_is_described_and_whatever_spends_starts_off(home):
 def test_the_schedules_rerun_what_was_trained_and_only_the_weekly_one_forces(home):
     finished(home, "tyler_step_5")
     assert invoke("run", "tyler_step_5", home=home).code == 0
-    defs = definitions(home)
-    context = dg.build_schedule_context(instance(home), repository_def=defs.get_repository_def())
 
-    nightly, weekly = (s.evaluate_tick(context).run_requests[0] for s in defs.schedules)
+    def ticks(**options):
+        defs = definitions(home, **options)
+        context = dg.build_schedule_context(
+            instance(home), repository_def=defs.get_repository_def()
+        )
+        return [schedule.evaluate_tick(context).run_requests for schedule in defs.schedules]
 
+    (nightly,), (weekly,) = ticks(scale="smoke")
+
+    assert ticks(target="modal") == [[], []]
     assert nightly.asset_selection == weekly.asset_selection == [dg.AssetKey("tyler_step_5")]
     assert nightly.run_config["resources"]["speedrun"]["config"] == {"force": False}
     assert weekly.run_config["resources"]["speedrun"]["config"] == {"force": True}

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from modal_resources.lab import USED_MODAL
 from speedrun_assets import markup
 from speedrun_assets.leaderboard import board, report
 from tests.support.cli import invoke
@@ -100,3 +101,11 @@ def test_any_text_in_a_markdown_table_is_shown_as_it_is(text):
     )
     assert page.tags == {"table", "thead", "tbody", "tr", "th", "td"}
     assert page.text.split() == markup.plain(text).split()
+
+
+def test_modal_is_consulted_once_it_has_been_used_and_may_be_out_of_reach(home):
+    finished(home)
+    (home / USED_MODAL).touch()
+    outcome = invoke("run", "leaderboard", "--json", home=home)
+    assert outcome.json["entries"] == 1
+    assert "The results on Modal are left out" in outcome.err

@@ -1,12 +1,16 @@
 """The commands that users type, with real trainers, through the loopback Modal server."""
 
 import json
+import os
+import pty
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import dagster as dg
 import numpy as np
 import pytest
 
@@ -27,11 +31,6 @@ shares_the_local_run = pytest.mark.xdist_group("two local ranks")
 @pytest.fixture
 def cloud(modal_cloud):  # noqa: F811
     return modal_cloud
-
-
-@pytest.fixture
-def home(tmp_path):
-    return tmp_path / "home"
 
 
 @pytest.fixture
@@ -168,6 +167,42 @@ def test_an_interrupted_client_leaves_the_job_and_says_how_to_cancel_it(cloud, h
     assert cli.invoke("ls", *ON_MODAL, home=home).json["status"] == "stopped"
     assert cloud.gpu_calls == [call]
     assert call.terminated
+
+
+def test_terminate_in_the_ui_stops_the_job(cloud, home, shards):
+    cloud.has_gpus = False
+    with client("run", "tyler_step_3", "--data", shards, *ON_MODAL, home=home) as process:
+        await_message(process, "The job's page")
+        # What Dagster's launcher does: mark the run, and then interrupt its process.
+        instance = dg.DagsterInstance.from_config(str(home / "dagster"))
+        instance.report_run_canceling(instance.get_runs()[0])
+        process.send_signal(signal.SIGINT)
+        await_message(process, "Stopped.")
+    assert cloud.gpu_calls[0].terminated
+
+
+def test_ctrl_c_in_a_terminal_shows_the_price_and_asks(cloud, home, shards):
+    cloud.has_gpus = False
+    keyboard, terminal = pty.openpty()
+    command = [cli.BIN / "speedrun", "run", "tyler_step_3", "--data", shards, *ON_MODAL]
+
+    def await_screen(text):
+        shown = b""
+        while text not in shown:
+            shown += os.read(keyboard, 4096)
+
+    with subprocess.Popen(
+        command, env=cli.environment(home), stdin=terminal, stderr=terminal
+    ) as process:
+        os.close(terminal)
+        await_screen(b"The job's page")
+        process.send_signal(signal.SIGINT)
+        await_screen(b"$33.38 an hour. Stop it?")
+        assert not cloud.gpu_calls[0].terminated
+        os.write(keyboard, b"y\n")
+        await_screen(b"Stopped.")
+    os.close(keyboard)
+    assert (process.returncode, cloud.gpu_calls[0].terminated) == (130, True)
 
 
 def test_the_record_and_its_traces(cloud, home, shards):

@@ -50,7 +50,7 @@ def test_a_person_sees_the_lineage_materializes_and_finds_the_loss_and_the_plot(
         def entry(name):
             return page.get_by_role("row").filter(has=page.get_by_text(name, exact=True)).last
 
-        assert 9 < float(entry("val_loss").get_by_role("cell").last.inner_text()) < 11
+        assert 9 < float(entry("val_loss").inner_text().split()[-1]) < 11
         entry("plot").get_by_text("Show Markdown").click()
         assert (
             page.get_by_alt_text("loss by update").evaluate(

@@ -119,6 +119,13 @@ def test_a_crashed_run_resumes_exactly_and_reports_each_step_once(job, home, bef
     assert [line.step for line in log.lines if line.train_loss] == list(range(1, 13))
 
 
+def test_a_run_that_starts_over_says_that_its_log_joins_two_attempts(job, home, before_update):
+    before_update[2] = crash
+    with pytest.raises(CrashError):
+        train(job, home)
+    assert train(job, home).resume_changes == ("started over after step 2",)
+
+
 def test_random_state_continues(job, home, before_update):
     draws = []
     before_update.update({7: lambda: draws.append(torch.rand(1).item()), 8: crash})

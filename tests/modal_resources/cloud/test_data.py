@@ -1,7 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
+from modal_resources.cloud.calls import Call
 from tests.support.hub import LoopbackHub, shard_bytes
 from training_code.data import sources
 from training_code.data.spec import Need
@@ -58,3 +60,14 @@ def test_a_corpus_is_uploaded_once_and_tokenized_as_it_is_here(modal_cloud, back
     with pytest.raises(SpeedrunError, match=r"my córpus\.txt has too little for validation"):
         backend.prepare(source, Need(val_tokens=10**6), quietly)
     assert "VolumePutFiles" not in modal_cloud.requests
+
+
+def test_an_interruption_stops_the_data_container(modal_cloud, backend, tmp_path):
+    with (
+        mock.patch.object(Call, "wait", side_effect=KeyboardInterrupt),
+        LoopbackHub() as hub,
+        pytest.raises(KeyboardInterrupt),
+    ):
+        modal_cloud.container_env["HF_ENDPOINT"] = hub.url
+        backend.prepare(sources.identify("fineweb", tmp_path), Need(train_shards=1), quietly)
+    assert modal_cloud.calls[0].terminated
