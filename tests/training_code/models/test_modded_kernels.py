@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -129,3 +130,13 @@ def test_flash_keeps_micro_batches_apart(card):
         for kernel in (Flash, Banded)
     )
     torch.testing.assert_close(flash, banded)
+
+
+@pytest.mark.parametrize("per_token", [1, 2])
+def test_flash_attention_3_is_given_no_reason_to_split_the_keys(per_token):
+    starts, heads = (torch.arange(16_384) % 2048 == 0)[None], 6 // per_token
+    q = torch.empty(1, per_token * 16_384, heads, 128, device="meta")
+    with mock.patch.object(windowed, "varlen_attn", return_value=q) as kernel:
+        Flash(starts, 2048, q.device)(q, q, q, window=896, scale=0.1, per_token=per_token)
+    longest = kernel.call_args.args[5]
+    assert heads * (longest // 128) >= 0.8 * 132  # its rule, in hopper/heuristics.h

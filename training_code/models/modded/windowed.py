@@ -15,6 +15,10 @@ from torch.nn.attention.varlen import varlen_attn
 from training_code.models.attention import attend, band_mask
 from training_code.runtime import to_device
 
+_UNSPLIT_TOKENS = 2304
+"""FlashAttention 3 splits the keys, as for decoding, unless the longest document alone fills 80% of
+an H100's 132 multiprocessors. Six heads in blocks of 128 do so from this length on."""
+
 
 class Windowed(ABC):
     """Attention over one batch, whose documents it knows."""
@@ -39,7 +43,7 @@ class Flash(Windowed):
     def __init__(self, starts: Tensor, longest: int, device: torch.device) -> None:
         offsets = F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel()).int()
         self._offsets = to_device(offsets, device)
-        self._longest = longest
+        self._longest = max(longest, min(_UNSPLIT_TOKENS, starts.numel()))  # only an upper bound
         # The graph's only free size. Padding it would put a limit on the number of documents.
         torch._dynamo.mark_dynamic(self._offsets, 0)
 
