@@ -72,6 +72,8 @@ def _run_recipes(jobs: list[tuple[Job, Path]]) -> None:
     else:
         device = torch.device("cpu")
         dist.init_process_group("gloo", timeout=_COLLECTIVE_TIMEOUT)
+    if dist.get_world_size() > 1:
+        control.host_group(dist.group.WORLD)  # now, so that a bad interface fails before compiling
 
     for job, home in jobs:
         assert isinstance(job, TrainJob | TraceJob)

@@ -51,7 +51,7 @@ class Ballot:
         self._every = every
         self._interval_s = _CHECKPOINT_INTERVAL_S[device.type] if rank == 0 and not every else None
         self._saved_at = time.monotonic()
-        self._group = _host_group(dist.group.WORLD) if ranks > 1 else None
+        self._group = host_group(dist.group.WORLD) if ranks > 1 else None
         self._cast = torch.zeros(2)
         self._in_flight: dist.Work | None = None
 
@@ -77,7 +77,7 @@ class Ballot:
 
 
 @functools.cache
-def _host_group(world: object) -> dist.ProcessGroup:
+def host_group(world: object) -> dist.ProcessGroup:
     """A gloo group beside `world`, made once: its collectives never queue behind a GPU's."""
     group: dist.ProcessGroup = dist.new_group(backend="gloo")
     return group
