@@ -13,13 +13,25 @@ from pathlib import Path
 
 import numpy as np
 
-from training_code.data.shards import Tokens, open_shard
+from training_code.data.shards import Tokens, open_shard, read_blocks
 from training_code.errors import SpeedrunError
 from training_code.recipes.ladder import LadderRecipe
 
 
 class TrainLoader:
-    def __init__(self, paths: Sequence[Path], recipe: LadderRecipe, rank: int, ranks: int) -> None:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        recipe: LadderRecipe,
+        rank: int,
+        ranks: int,
+        *,
+        preload: bool = False,
+    ) -> None:
+        """`preload` reads the current shard and the next through, in the background.
+
+        A GPU's update is shorter than a network volume takes over rows that it has yet to fetch.
+        """
         self._recipe, self._read_rows = recipe, recipe.read_rows
         self._shards = [open_shard(path) for path in paths[: recipe.train_shards]]
         read_tokens = self._read_rows * recipe.seq_len
@@ -34,6 +46,8 @@ class TrainLoader:
         self._own_rows = range(rank * share, (rank + 1) * share)
         self._reader = ThreadPoolExecutor(1, "loader")
         self._ahead: dict[int, Future[Tokens]] = {}
+        self._preloader = ThreadPoolExecutor(1, "preloader")
+        self._cold = dict(enumerate(paths[: recipe.train_shards])) if preload else {}
 
     def rows(self, step: int) -> Tokens:
         """This rank's [rows, seq_len + 1] tokens. The next update's are read in the meantime."""
@@ -51,8 +65,17 @@ class TrainLoader:
             read = max(read - 1, 0)
         read %= self._first_reads[-1]
         shard = bisect.bisect_right(self._first_reads, read) - 1
+        for wanted in (shard, (shard + 1) % len(self._shards)):
+            if path := self._cold.pop(wanted, None):
+                self._preloader.submit(_read_through, path)
         start = ((read - self._first_reads[shard]) * self._read_rows + row) * self._recipe.seq_len
         return self._shards[shard][start : start + self._recipe.seq_len + 1]
+
+
+def _read_through(path: Path) -> None:
+    with path.open("rb") as file:
+        for _ in read_blocks(file):
+            pass
 
 
 def validation_rows(path: Path, val_tokens: int, row_tokens: int) -> Tokens:

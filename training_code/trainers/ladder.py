@@ -36,7 +36,9 @@ class LadderTrainer(Trainer):
         self._micro_batch = recipe.fitted(runtime.ranks, None).micro_batch or 1
         self._pass_tokens = data.pass_tokens
         shards = [data_dir / shard.name for shard in data.train]
-        self.loader = TrainLoader(shards, recipe, runtime.rank, runtime.ranks)
+        self.loader = TrainLoader(
+            shards, recipe, runtime.rank, runtime.ranks, preload=runtime.on_gpu
+        )
         self._val_rows = validation_rows(
             data_dir / data.val.name, recipe.val_tokens, recipe.seq_len
         )

@@ -1,9 +1,11 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from tests.support.ladder import toy
 from training_code.data.loader import TrainLoader, validation_rows
-from training_code.data.shards import write_shard
+from training_code.data.shards import read_blocks, write_shard
 from training_code.errors import SpeedrunError
 
 
@@ -63,3 +65,20 @@ def test_validation_takes_the_top_of_its_shard_and_one_more_target(tmp_path):
     assert validation_rows(path, 6, 3).tolist() == [[0, 1, 2, 3], [3, 4, 5, 6]]
     with pytest.raises(SpeedrunError, match="too few for val_tokens=8"):
         validation_rows(path, 8, 4)
+
+
+@pytest.mark.parametrize(("preload", "steps", "count"), [(False, 3, 0), (True, 1, 2), (True, 5, 3)])
+def test_the_current_and_the_next_shard_are_preloaded_once(preload, steps, count, tmp_path):
+    paths, read = shards(tmp_path, 33, 33, 33, 33), []  # four updates in each
+
+    def blocks(file):
+        read.append(file.name)
+        return read_blocks(file)
+
+    with mock.patch("training_code.data.loader.read_blocks", blocks):
+        loader = TrainLoader(paths, toy(3, seq_len=4, rows_per_step=2), 0, 1, preload=preload)
+        for step in range(steps):
+            loader.rows(step)
+        loader._reader.shutdown()
+        loader._preloader.shutdown()
+    assert read == [str(path) for path in paths[:count]]
