@@ -79,6 +79,11 @@ class PairsRecipe(Recipe):
                 f"{ranks} ranks cannot share an update of {rows} pairs equally. "
                 f"Use {fewer}, or set rows_per_step={rows + -rows % ranks}."
             )
+        if memory_gib is not None and (peak_gib := self.peak_memory_gib(ranks)) > memory_gib:
+            raise SpeedrunError(
+                f"Pairs of {self.seq_len} tokens need about {peak_gib:.0f} GiB on each GPU, and "
+                f"this one has {memory_gib:.0f}. Lower seq_len or rows_per_step, or use more GPUs."
+            )
         return self
 
     def grad_accum(self, ranks: int) -> int:

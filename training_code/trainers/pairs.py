@@ -19,7 +19,7 @@ from training_code.data.spec import Dataset
 from training_code.errors import SpeedrunError
 from training_code.models.classifiers import Classifier, build_classifier
 from training_code.recipes.pairs import PairsRecipe
-from training_code.runtime import Runtime
+from training_code.runtime import Runtime, to_device
 from training_code.trainers.base import State, Trainer
 
 
@@ -98,8 +98,8 @@ class PairsTrainer(Trainer):
 
     def to_device(self, pairs: Sequence[Pair]) -> tuple[dict[str, Tensor], Tensor]:
         device = self._runtime.device
-        inputs = {name: tensor.to(device) for name, tensor in self.model.encode(pairs).items()}
-        return inputs, torch.tensor([pair.label for pair in pairs], device=device)
+        inputs = {name: to_device(ids, device) for name, ids in self.model.encode(pairs).items()}
+        return inputs, to_device(torch.tensor([pair.label for pair in pairs]), device)
 
     @torch.no_grad()
     def validate(self, step: int) -> Mapping[str, float]:
