@@ -1,5 +1,7 @@
 """The full-size record on the GPU path, as far as a machine without a GPU can follow it."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -128,3 +130,25 @@ def test_dtypes_are_the_published_ones_and_all_logits_never_exist(tmp_path):
         torch.float32,
         torch.bfloat16,
     )
+
+
+def test_a_lone_rank_takes_all_eight_micro_batches_and_sends_nothing(tmp_path):
+    with meta_gpu(1, compiled=False) as gpu:
+        trainer = build(gpu, tmp_path)
+        trainer._forward = forward = mock.Mock(wraps=trainer._forward)
+        loss = trainer.update(1)["train_loss"]
+        assert gpu.traffic() == {}
+    assert [call.args[0].shape for call in forward.call_args_list] == [(1, 16_384)] * 8
+    assert (loss.shape, loss.dtype) == ((), torch.float32)
+
+
+@pytest.mark.soak
+def test_the_warm_up_leaves_nothing_to_compile(tmp_path):
+    torch.compiler.reset()  # another test's graphs would hide a missing one
+    with meta_gpu(8, rank=7) as gpu:
+        trainer = build(gpu, tmp_path)
+        trainer.warm_up()
+        compiled = len(gpu.graphs)
+        for step in (2, 513, 1025, 1027, 1536):
+            trainer.update(step)
+            assert len(gpu.graphs) == compiled > 0, f"step {step} compiled"
