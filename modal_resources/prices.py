@@ -29,15 +29,17 @@ USD_PER_HOUR = {  # Modal's list prices of mid-2026
 _BILLED_AS = {"A100": "A100-40GB", "H100!": "H100", "B200+": "B200"}
 
 
-def usd_per_s(hardware: Hardware, prices_file: Path | None = None) -> float:
+def usd_per_s(
+    hardware: Hardware, prices_file: Path | None = None, shares_per_gpu: int = 1
+) -> float:
     """The price of all of a job's GPUs, with the cores and the memory that come with them."""
     if hardware.target == "local":
         return 0.0
     prices = USD_PER_HOUR | (_read(prices_file) if prices_file else {})
     usd_per_rank_hour = (
         prices[_BILLED_AS.get(hardware.device, hardware.device)]
-        + prices["cpu_core"] * CORES_PER_GPU
-        + prices["memory_gib"] * MEMORY_GIB_PER_GPU
+        + prices["cpu_core"] * CORES_PER_GPU * shares_per_gpu
+        + prices["memory_gib"] * MEMORY_GIB_PER_GPU * shares_per_gpu
     )
     return hardware.ranks * usd_per_rank_hour / 3600
 

@@ -16,7 +16,9 @@ from modal_resources.prices import CORES_PER_GPU, MEMORY_GIB_PER_GPU
 from training_code import layout
 
 MOUNT = "/speedrun"
-GPU_CHECK_TIMEOUT_S = 900
+GPU_CHECK_TIMEOUT_S = 1800
+GPU_CHECK_SHARES = 4
+"""Most of the check is compiling, which the cores do while the GPU is paid for."""
 _DATA_TIMEOUT_S = 12 * 3600
 _OVERHEAD_S = 300
 """Allowed around the supervisor's own limits, for fetching and saving the compile cache."""
@@ -55,7 +57,7 @@ def for_gpu_check(hardware: Hardware) -> tuple[modal.App, Function]:
         container.check_gpu,
         images.for_gpu_check(),
         gpu=f"{hardware.device}:{hardware.procs}",
-        shares=hardware.procs,
+        shares=GPU_CHECK_SHARES * hardware.procs,
         timeout_s=GPU_CHECK_TIMEOUT_S,
     )
 

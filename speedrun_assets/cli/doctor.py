@@ -125,7 +125,8 @@ def _optional(check: str, exists: bool, if_absent: str, mend: str) -> Finding:
 def _gpu(hardware: Hardware, prices_file: Path | None) -> Finding:
     from modal_resources.cloud import functions, gpu_check
 
-    most_usd = prices.usd_per_s(hardware, prices_file) * functions.GPU_CHECK_TIMEOUT_S
+    usd_per_s = prices.usd_per_s(hardware, prices_file, functions.GPU_CHECK_SHARES)
+    most_usd = usd_per_s * functions.GPU_CHECK_TIMEOUT_S
     output.say(f"Checking one {hardware.device} on Modal, for at most about ${most_usd:.2f}.")
     if failure := gpu_check.run(hardware, lambda text: output.say(text.rstrip("\n"))):
         return Finding(f"gpu {hardware.device}", "failed", failure)

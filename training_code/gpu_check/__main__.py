@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from training_code import machine, parity
-from training_code.gpu_check import kernels, speed
+from training_code.gpu_check import kernels, record, speed
 from training_code.models.loss import SoftCap
 from training_code.models.modded.head import CAP
 from training_code.models.modded.kernels import check_fp8, choose_attention, choose_head
@@ -55,8 +55,10 @@ def main(arguments: list[str]) -> int:
     scale: Scale = "full" if on_gpu else "smoke"
     runtime = Runtime.detect(MUON.at_scale(scale), device)
     print(f"{machine.device_name(device)}, torch {torch.__version__}", *runtime.fallbacks, sep="\n")
+    # The record's time comes first, so that a check that is cut short still has it.
+    record_speed, *ladder_speeds = speed.checks(device, scale)
     with tempfile.TemporaryDirectory() as folder:
-        return run([*_correctness(runtime, scale, Path(folder)), *speed.checks(device, scale)])
+        return run([record_speed, *_correctness(runtime, scale, Path(folder)), *ladder_speeds])
 
 
 def run(checks: Iterable[Check]) -> int:
@@ -113,6 +115,14 @@ def _correctness(runtime: Runtime, scale: Scale, home: Path) -> Iterator[Check]:
         small: LadderRecipe = recipe.at_scale("tiny" if runtime.on_gpu else "smoke")
         yield f"an update of step {step}", judged(kernels.check_update, runtime, small, home)
     yield "the record's kernels", partial(_record_kernels, runtime, scale)
+
+    yield "compiled NorMuon", judged(record.check_normuon, runtime, 128 if runtime.on_gpu else 16)
+    yield "compiled Adam", judged(record.check_adam, runtime)
+    # FP8 has its own check above, and its coarse rounding would hide a fault here.
+    narrow = ModdedRecipe(fp8=False).at_scale("tiny" if runtime.on_gpu else "smoke")
+    if runtime.on_gpu:
+        narrow = replace(narrow, head_dim=64)
+    yield "the record's compiled gradients", judged(record.check_gradients, runtime, narrow, home)
 
 
 def _record_kernels(runtime: Runtime, scale: Scale) -> str:

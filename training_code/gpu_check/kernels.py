@@ -24,7 +24,7 @@ from training_code.trainers.ladder import LadderTrainer
 def check_loss(
     runtime: Runtime, cap: SoftCap | None, tokens: int, vocab: int, targets_per_token: int = 1
 ) -> Iterator[Finding]:
-    hidden, weight, weights = _normal(runtime, (tokens, 32), (vocab, 32), (tokens, 3))
+    hidden, weight, weights = normal(runtime, (tokens, 32), (vocab, 32), (tokens, 3))
     weights = weights[:, :targets_per_token].detach().abs()
     generator = torch.Generator().manual_seed(0)
     targets = torch.randint(vocab, weights.shape, generator=generator).to(runtime.device)
@@ -36,14 +36,14 @@ def check_loss(
     loss, grad = FusedLoss(runtime, cap), torch.zeros_like(weight)
     head = Head(weight, runtime.dtype, grad)
     got_nll, got_d_hidden = loss.with_gradients(hidden, head, targets, weights)
-    yield _compare("loss", got_nll, nll, runtime)
-    yield _compare("validation loss", loss.nll(hidden, head, targets), nll, runtime)
-    yield _compare("the hidden states' gradient", got_d_hidden, d_hidden, runtime)
-    yield _compare("the head's gradient", grad, d_weight, runtime)
+    yield compare("loss", got_nll, nll, runtime)
+    yield compare("validation loss", loss.nll(hidden, head, targets), nll, runtime)
+    yield compare("the hidden states' gradient", got_d_hidden, d_hidden, runtime)
+    yield compare("the head's gradient", grad, d_weight, runtime)
 
 
 def check_attention(runtime: Runtime, length: int, window: int) -> Iterator[Finding]:
-    *qkv, upstream = _normal(runtime, *[(2, 2, length, 64)] * 4)
+    *qkv, upstream = normal(runtime, *[(2, 2, length, 64)] * 4)
     positions = torch.arange(length, device=runtime.device)
     documents = torch.stack((positions // 700, (positions + 20) // 37)).int()
 
@@ -54,20 +54,20 @@ def check_attention(runtime: Runtime, length: int, window: int) -> Iterator[Find
     q, k, v = (x.to(runtime.dtype) for x in qkv)
     got = runtime.compile(attention.attend)(q, k, v, mask).float()
 
-    yield _compare(f"{kernel} attention", got, expected, runtime)
+    yield compare(f"{kernel} attention", got, expected, runtime)
     grads = (torch.autograd.grad(out, qkv, upstream) for out in (got, expected))
     for name, ours, theirs in zip("qkv", *grads, strict=True):
-        yield _compare(f"{kernel} attention's gradient for {name}", ours, theirs, runtime)
+        yield compare(f"{kernel} attention's gradient for {name}", ours, theirs, runtime)
 
 
 def check_muon(runtime: Runtime, width: int) -> Iterator[Finding]:
     for rows in (width, 4 * width):
-        (batch,) = _normal(runtime, (3, rows, width))
+        (batch,) = normal(runtime, (3, rows, width))
         # Real gradients have a few large singular values and many small ones.
         batch = batch.detach() * torch.logspace(0, -2, width, device=runtime.device)
         expected = torch.stack([plain.orthogonalize(matrix, torch.float32) for matrix in batch])
         got = muon.orthogonalize(batch, runtime.dtype)
-        yield _compare(f"Muon on {rows} x {width}", got, expected, runtime, looser=3)
+        yield compare(f"Muon on {rows} x {width}", got, expected, runtime, looser=3)
 
 
 def check_update(runtime: Runtime, recipe: LadderRecipe, home: Path) -> Iterator[Finding]:
@@ -81,20 +81,20 @@ def check_update(runtime: Runtime, recipe: LadderRecipe, home: Path) -> Iterator
     slow = plain.PlainLadderTrainer(recipe, data, data_dir, exact)
 
     got, expected = (torch.as_tensor(t.update(0)["train_loss"]) for t in (fast, slow))
-    yield _compare("loss", got, expected, runtime)
+    yield compare("loss", got, expected, runtime)
     for name, weight in slow.model.named_parameters():
         ours = grad_of(fast.model.get_parameter(name))
-        yield _compare(f"the gradient of {name}", ours, grad_of(weight), runtime)
+        yield compare(f"the gradient of {name}", ours, grad_of(weight), runtime)
 
 
-def _normal(runtime: Runtime, *shapes: tuple[int, ...]) -> list[Tensor]:
+def normal(runtime: Runtime, *shapes: tuple[int, ...]) -> list[Tensor]:
     """Values that bfloat16 holds exactly, so that both forms start from the same ones."""
     generator = torch.Generator().manual_seed(0)
     drawn = (torch.randn(shape, generator=generator).bfloat16().float() for shape in shapes)
     return [tensor.to(runtime.device).requires_grad_() for tensor in drawn]
 
 
-def _compare(
+def compare(
     name: str, got: Tensor, expected: Tensor, runtime: Runtime, looser: float = 1
 ) -> Finding:
     error = (got.detach().double() - expected.detach()).norm() / expected.detach().norm()

@@ -1,4 +1,4 @@
-"""Ladder steps 3 and 6 and the record, each timed beside its plain form."""
+"""The record and ladder steps 3 and 6, each timed beside its plain form."""
 
 import statistics
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from training_code.errors import SpeedrunError
-from training_code.plain.race import Entry, Standing, race
+from training_code.plain.race import Entry, Standing, gpu_memory_gib, race
 from training_code.recipes.base import Scale
 from training_code.recipes.ladder import LadderRecipe
 from training_code.recipes.ladder_steps import LONG_ROWS, MUON
@@ -19,31 +19,31 @@ _UPSTREAM_MICRO_TOKENS = 32_768
 
 
 def checks(device: torch.device, scale: Scale) -> Iterator[tuple[str, Callable[[], str]]]:
+    yield "speed of the record", partial(_record, ModdedRecipe().at_scale(scale), device)
     for step, recipe in ((3, MUON), (6, LONG_ROWS)):
         yield f"speed of step {step}", partial(_ladder, recipe.at_scale(scale), device)
-    yield "speed of the record", partial(_record, ModdedRecipe().at_scale(scale), device)
 
 
 def _ladder(recipe: LadderRecipe, device: torch.device) -> str:
     try:
-        recipe = recipe.fitted(1, _memory_gib(device))
+        recipe = recipe.fitted(1, gpu_memory_gib(device))
     except SpeedrunError as too_large:
         return f"not timed. {too_large}"
     upstream_rows = min(_UPSTREAM_MICRO_TOKENS // recipe.seq_len, recipe.micro_batch or 1)
     upstream = replace(recipe, micro_batch=upstream_rows)
-    fast, plain, _ = race(Entry(recipe, (0, 1)), Entry(upstream, (0, 1)), device, _ROUNDS)
+    fast, plain, _ = race(Entry(recipe, (1, 2)), Entry(upstream, (1, 2)), device, _ROUNDS)
     return f"{_versus(fast, plain)}. The target on an H100 is 1.25 times"
 
 
 def _record(recipe: ModdedRecipe, device: torch.device) -> str:
     try:
-        recipe = replace(recipe, single_pass=False).fitted(1, _memory_gib(device))
+        recipe = replace(recipe, single_pass=False).fitted(1, gpu_memory_gib(device))
     except SpeedrunError as too_large:
         return f"not timed. {too_large}"
     # Adam steps on every other update. Each stage is a graph to compile, so the plain form runs
     # only the second, and the short extension is counted at the speed of the third.
     first, second, third, extension = recipe.schedule.stages
-    pairs = [stage[:2] for stage in (first, second, third)]
+    pairs = [stage[1:3] for stage in (first, second, third)]  # after the stage's untimed update
     steps = [step for pair in pairs for step in pair]
     fast, plain, _ = race(Entry(recipe, steps), Entry(recipe, pairs[1]), device, _ROUNDS)
 
@@ -63,9 +63,3 @@ def _versus(fast: Standing, plain: Standing) -> str:
         f"{fast.tokens_per_s / plain.tokens_per_s:.2f} times the plain form's "
         f"{plain.tokens_per_s:,.0f} in {plain.peak_memory_mib:,.0f} MiB"
     )
-
-
-def _memory_gib(device: torch.device) -> float | None:
-    if device.type != "cuda":
-        return None
-    return float(torch.cuda.get_device_properties(device).total_memory) / 2**30

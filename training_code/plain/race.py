@@ -21,6 +21,7 @@ from training_code.recipes.base import Recipe
 from training_code.runtime import Runtime
 
 _MEAN_DOCUMENT_TOKENS = 700  # about FineWeb's
+_ROOMY_GIB = 70
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ def race(
         starts = []
         for process, package, entry in lanes:
             starts.append(process.submit(_start, package, entry, data, home, runtime))
-            if runtime.on_gpu:
-                starts[-1].result()  # a GPU may not have room for both at once
+            if not _room_for_both(fast.recipe, gpu_memory_gib(device)):
+                starts[-1].result()
         for start in starts:
             start.result()
 
@@ -86,6 +87,17 @@ def synthetic_data(home: Path, recipe: Recipe) -> Dataset:
     return write_dataset(home, val, [train])
 
 
+def gpu_memory_gib(device: torch.device) -> float | None:
+    if device.type != "cuda":
+        return None
+    return float(torch.cuda.get_device_properties(device).total_memory) / 2**30
+
+
+def _room_for_both(recipe: Recipe, memory_gib: float | None) -> bool:
+    """Whether the two can compile at the same time. The plain one gets half of a large GPU."""
+    return memory_gib is None or memory_gib >= max(_ROOMY_GIB, 2 * recipe.peak_memory_gib(1))
+
+
 def _standing(entry: Entry, laps: Sequence[list[float]], peak_memory_mib: float) -> Standing:
     step_s = dict(zip(entry.steps, map(statistics.median, zip(*laps, strict=True)), strict=True))
     tokens = sum(entry.recipe.tokens_after(s + 1) - entry.recipe.tokens_after(s) for s in step_s)
@@ -107,6 +119,10 @@ def _start(package: str, entry: Entry, data: Dataset, home: Path, runtime: Runti
 def _run(steps: Sequence[int], device: torch.device) -> list[float]:
     seconds = []
     for step in steps:
+        if device.type != "cpu" and step - 1 not in steps:
+            # Untimed, it takes back the freed memory and sets the loader reading ahead.
+            _trainer.update(max(step - 1, 0))
+            torch.get_device_module(device).synchronize()
         began = time.perf_counter()
         loss = _trainer.update(step)["train_loss"]
         torch.get_device_module(device).synchronize()

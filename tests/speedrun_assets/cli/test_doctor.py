@@ -73,7 +73,8 @@ def test_the_gpu_check_runs_on_modal_and_its_failure_is_the_doctors(cloud, home)
 
     (call,) = cloud.calls
     gpu = call.function.resources.gpu_config
-    assert (gpu.gpu_type, gpu.count, call.function.timeout_secs) == ("H100", 1, 900)
-    assert "at most about $1.04" in outcome.err
+    assert (gpu.gpu_type, gpu.count, call.function.timeout_secs) == ("H100", 1, 1800)
+    assert call.function.resources.milli_cpu == 8000
+    assert "at most about $2.42" in outcome.err  # half an hour of the GPU, 8 cores and 64 GiB
     assert "no gpu" in outcome.err.lower()
     assert (outcome.code, findings(outcome)["gpu H100"]["status"]) == (1, "failed")
