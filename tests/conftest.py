@@ -13,6 +13,7 @@ os.environ.update(
     DAGSTER_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     RAY_USAGE_STATS_ENABLED="0",
+    OMP_NUM_THREADS="1",  # two tests run at once, and threads that share a core spin for each other
     WANDB_ERROR_REPORTING="false",
     MODAL_CONFIG_PATH=os.devnull,
     MODAL_SERVER_URL="http://127.0.0.1:9",
