@@ -119,6 +119,7 @@ def _sole_writer(run_dir: Path) -> Iterator[None]:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.set_threshold(100_000)  # importing and tracing make millions of objects that all live on
     try:
         main(sys.argv[1:])
     except Exception as error:

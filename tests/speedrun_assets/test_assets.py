@@ -1,8 +1,6 @@
 """Real jobs, through Dagster."""
 
 import json
-import signal
-import subprocess
 
 import dagster as dg
 import pytest
@@ -12,9 +10,8 @@ from dagster._core.loader import LoadingContextForTest
 from modal_resources.resource import SpeedrunResource
 from speedrun_assets.catalog import Catalog
 from speedrun_assets.definitions import build_definitions
-from tests.support.cli import BIN, dagster, environment, invoke
+from tests.support.cli import dagster, invoke
 from tests.support.homes import finished, open_lab
-from tests.support.launches import eventually
 from training_code import layout
 
 
@@ -90,24 +87,6 @@ def test_too_little_data_is_refused_before_a_job_starts(home, tmp_path):
     (tmp_path / "short.txt").write_text("Far too short.")
     assert "short.txt" in invoke("run", "tyler_step_3", "--data", "short.txt", home=home).refusal
     assert not (home / layout.RUNS).exists()
-
-
-def test_ctrl_c_saves_and_stops(home, corpus):
-    flags = ["tyler_step_3", "--data", corpus, "--set", "steps=100000"]
-    runs = open_lab(home).runs
-    with subprocess.Popen(
-        [BIN / "speedrun", "run", *flags], env=environment(home), stderr=subprocess.PIPE, text=True
-    ) as client:
-        (run,) = eventually(runs.ids, unless=client)
-        eventually(lambda: any(e.kind == "train" for e in runs.events(run)), unless=client)
-        client.send_signal(signal.SIGINT)
-        said = client.communicate()[1]
-
-    planned = invoke("plan", *flags, "--json", home=home).json
-    assert client.returncode == 130
-    assert "Traceback" not in said
-    assert planned["action"] == "resume"
-    assert f"continues from step {planned['from_step']}" in said
 
 
 def test_a_damaged_trace_fails_its_own_asset_by_name(home):

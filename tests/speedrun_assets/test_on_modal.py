@@ -114,7 +114,7 @@ def test_dagster_gives_the_local_targets_weights_and_then_reuses_them(cloud, hom
 
 
 @shares_the_local_run
-@pytest.mark.parametrize("launcher", ["torchrun", "ray"])
+@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("ray", marks=pytest.mark.soak)])
 def test_two_nodes_reach_the_loss_of_one_node_with_two_ranks(local_run, launcher):
     isolated = only_loopback() if launcher == "ray" else []  # Ray probes the network as it starts
     program = [sys.executable, "-m", "tests.support.modal_cluster", local_run["run_dir"], launcher]

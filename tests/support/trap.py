@@ -67,7 +67,11 @@ def watch_the_trainer():
             reach("validate")
             return validate(step)
 
-        trainer.update, trainer.validate = update, validate
+        def warm_up(warm_up=trainer.warm_up):
+            warm_up()  # whose updates are thrown away, and so are not watched
+            trainer.update = update
+
+        trainer.warm_up, trainer.validate = warm_up, validate
         return trainer
 
     trainers.build_trainer = build_trainer

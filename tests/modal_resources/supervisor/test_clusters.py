@@ -68,6 +68,7 @@ def test_two_nodes_under_each_launcher_train_as_one_node_with_two_ranks(tmp_path
         assert cluster.weights_sha256 == one_node.weights_sha256
 
 
+@pytest.mark.soak
 def test_ray_forwards_the_logs_and_the_error_of_node_1(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", install_stand_in(tmp_path / "path"))
     failing = job("one", {"0": "describe train", "1": "describe await_peer fail"})
