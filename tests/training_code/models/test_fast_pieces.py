@@ -8,6 +8,7 @@ from tests.support.ladder import CPU, toy
 from training_code.gpu_check import kernels
 from training_code.models.attention import block_mask
 from training_code.models.loss import FusedLoss, Head, SoftCap
+from training_code.models.softmax import choose_softmax
 from training_code.plain.ladder import window_mask
 from training_code.runtime import Runtime
 
@@ -25,6 +26,18 @@ def test_the_fused_loss(compiled, cap, dtype):
     runtime = Runtime(device=CPU, dtype=dtype, compiled=compiled)
     # A short last chunk, a row that ends inside a vector, and targets that coincide.
     assert not wrong(kernels.check_loss(runtime, cap, tokens=600, vocab=37, targets_per_token=3))
+
+
+@pytest.mark.parametrize("cap", [None, SoftCap(11.5, 15, 5)])
+def test_the_cpp_softmax_value_by_value_over_several_blocks(cap):
+    logits = torch.linspace(-120, 0, 2 * 1024 + 37) + torch.tensor([[-40.0], [0.0], [110.0]])
+    exact = cap(logits.double()) if cap else logits.double()
+    expected = exact.softmax(-1) * (cap.slope(exact) if cap else 1)
+
+    top, total = choose_softmax(Runtime(device=CPU, compiled=True), cap)(logits)
+    torch.testing.assert_close(top + total.log(), exact.logsumexp(-1, keepdim=True).float())
+    floor = 1e-9 if cap else 1e-37  # near the cap's limit, 1 - sigmoid has few digits
+    torch.testing.assert_close(logits / total, expected.float(), rtol=2e-5, atol=floor)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
