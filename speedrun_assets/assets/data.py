@@ -50,8 +50,10 @@ def data_asset(name: str, steps: Steps) -> dg.AssetsDefinition:
     return materialize
 
 
-def record_upstream(name: str, data: Dataset, step: Step) -> Iterator[dg.AssetMaterialization]:
-    """Record data that a training asset prepared, unless Dagster already has that version."""
+def record_upstream(
+    name: str, data: Dataset, step: Step
+) -> Iterator[dg.AssetMaterialization | dg.AssetCheckEvaluation]:
+    """Record and check data that a training asset prepared, unless Dagster has that version."""
     latest = step.context.instance.get_latest_materialization_event(dg.AssetKey(name))
     known = latest and latest.asset_materialization and latest.asset_materialization.tags
     tags = {
@@ -62,6 +64,13 @@ def record_upstream(name: str, data: Dataset, step: Step) -> Iterator[dg.AssetMa
     if not known or not tags.items() <= known.items():
         metadata = _metadata(name, _figures(name, data, step))
         yield dg.AssetMaterialization(name, metadata=metadata, tags=tags)
+        finding = checks.files_intact(data, step.lab.runs)
+        yield dg.AssetCheckEvaluation(
+            dg.AssetKey(name),
+            checks.files_intact.__name__,
+            bool(finding.passed),
+            description=finding.description,
+        )
 
 
 def provenance(name: str, data: Dataset, step: Step) -> dict[str, str]:

@@ -58,6 +58,8 @@ def test_a_training_asset_alone_prepares_its_data_and_is_then_reused(home, corpu
     assert "| muon\\_lr | None | 0.00036 |" in recorded["difference_from_parent"].value
     assert recorded["record_eligible"].value is False
     assert len(metadata(home, "fineweb_shards")["shards"].records) == 2
+    intact = dg.AssetCheckKey(dg.AssetKey("fineweb_shards"), "files_intact")
+    assert instance(home).get_latest_asset_check_evaluation_record(intact).evaluation.passed
     assert staleness(home, "tyler_step_3") == StaleStatus.FRESH
 
     again = invoke(
