@@ -67,9 +67,9 @@ def _training(name: str, plan: "Plan", lab: "Lab") -> tuple[dict[str, Any], str]
     lines = [plan.describe()]
     if figures["steps"]:
         lines.append(
-            "{steps:,} steps and {tokens:,} tokens at {scale} scale on {data}, "
-            "in {grad_accum} micro-batch(es) per rank".format(**figures)
+            "{steps:,} steps and {tokens:,} tokens at {scale} scale on {data}".format(**figures)
         )
+        lines.append(f"Micro-batches an update, on each rank: {figures['grad_accum']}")
     if figures["epochs"] is not None:
         lines.append(_passes(figures["epochs"], figures["train_shards"]))
     if figures["peak_memory_gib"]:
@@ -79,9 +79,8 @@ def _training(name: str, plan: "Plan", lab: "Lab") -> tuple[dict[str, Any], str]
 
 def _passes(epochs: float, shards: int | None) -> str:
     if epochs <= 1:
-        return f"It trains on {epochs:.1%} of the data" + (
-            f", from {shards} shard(s)" if shards else ""
-        )
+        source = f", from {shards} shard{'s' * (shards > 1)}" if shards else ""
+        return f"It trains on {epochs:.1%} of the data{source}"
     return f"{f'{shards} shards are' if shards else 'The data is'} passed over {epochs:,.1f} times"
 
 

@@ -10,6 +10,7 @@ from training_code.recipes.base import TARGET_LOSS
 
 EMPTY = "Nothing has been trained yet. Start with `speedrun run tyler_step_3`."
 
+_FIGURE_LENGTH = 12  # a cell this short is not broken, which would part a time from its unit
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -21,6 +22,7 @@ _PAGE = """<!doctype html>
   h2 { font-size: 1.05rem; margin-top: 2rem; }
   table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
   th, td { padding: .35rem .6rem; border-bottom: 1px solid #dde2ea; text-align: left; }
+  .figure { white-space: nowrap; }
   th { color: #5a6578; font-weight: 600; }
   img { max-width: 100%; margin-top: 1rem; }
 </style>
@@ -77,7 +79,7 @@ def as_markdown(groups: Sequence[Group]) -> str:
 
 def as_html(groups: Sequence[Group], pngs: Sequence[bytes]) -> str:
     def row(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>\n"
+        return "<tr>" + "".join(_cell(tag, cell) for cell in cells) + "</tr>\n"
 
     sections = []
     for group, png in zip(groups, pngs, strict=True):
@@ -86,6 +88,11 @@ def as_html(groups: Sequence[Group], pngs: Sequence[bytes]) -> str:
         image = f'<img alt="Loss against tokens and time" src="{markup.png_address(png)}">'
         sections.append(f"<h2>{_text(group.title)}</h2>\n<table>\n{body}</table>\n{image}\n")
     return _PAGE + ("".join(sections) or f"<p>{_text(EMPTY)}</p>\n") + "</html>\n"
+
+
+def _cell(tag: str, text: str) -> str:
+    kind = ' class="figure"' if len(text) <= _FIGURE_LENGTH else ""
+    return f"<{tag}{kind}>{_text(text)}</{tag}>"
 
 
 def _text(text: str) -> str:
