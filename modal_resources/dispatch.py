@@ -15,6 +15,7 @@ from training_code.errors import SpeedrunError
 from training_code.layout import RunId
 
 _QUEUE_POLL_S = 10.0
+_INTERRUPTIONS = (KeyboardInterrupt, DagsterExecutionInterruptedError)
 
 
 def live_runs(backend: Backend) -> list[RunId]:
@@ -90,17 +91,26 @@ class Dispatch:
     def _answering_interruptions(self) -> Iterator[None]:
         try:
             yield
-        except (KeyboardInterrupt, DagsterExecutionInterruptedError):
-            run, say, usd_per_hour = self._current, self.reporter.say, 3600 * self.usd_per_s
+        except _INTERRUPTIONS:
+            run, usd_per_hour = self._current, 3600 * self.usd_per_s
             if usd_per_hour and not self.reporter.wants_to_cancel(run, usd_per_hour):
                 message = f"{run} keeps running on Modal, at about ${usd_per_hour:.2f} an hour. "
-                say(message + _attach_or_cancel(run), warning=True)
+                self.reporter.say(message + _attach_or_cancel(run), warning=True)
             else:
-                say(f"Stopping {run}, with a checkpoint if it has begun to train.")
-                self.backend.cancel(run)
-                step = Runs(self.backend.store).checkpoint_step(run) or 0
-                say(f"Stopped. The same command continues from step {step}.", warning=True)
+                self._stop(run)
             raise
+
+    def _stop(self, run: RunId) -> None:
+        say = self.reporter.say
+        try:
+            say(f"Stopping {run}, with a checkpoint if it has begun to train.")
+            self.backend.cancel(run)
+        except _INTERRUPTIONS:
+            command = f"speedrun cancel {run.name}" + (" --target modal" if self.usd_per_s else "")
+            say(f"{run} may still be running. Make sure with `{command}`.", warning=True)
+            raise
+        step = Runs(self.backend.store).checkpoint_step(run) or 0
+        say(f"Stopped. The same command continues from step {step}.", warning=True)
 
 
 def _attach_or_cancel(run: RunId) -> str:

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 from modal_resources import lab as lab_module
+from modal_resources.dispatch import Dispatch
 from modal_resources.local import LocalBackend
 from speedrun_assets.catalog import Catalog
 from speedrun_assets.forecast import forecast
@@ -91,6 +92,16 @@ def test_nothing_is_launched_after_a_job_that_was_cancelled_or_failed(home):
     with pytest.raises(SpeedrunError, match="Nothing more was launched, because tyler_step_4"):
         train(lab, "tyler_step_5")
     assert len(lab.backend.launches) == 1
+
+
+def test_a_second_ctrl_c_says_that_the_job_may_not_have_stopped():
+    backend, reporter, run = mock.Mock(), mock.Mock(), layout.RunId("tyler_step_3", "ab" * 8)
+    backend.follow.side_effect = backend.cancel.side_effect = KeyboardInterrupt
+    with pytest.raises(KeyboardInterrupt):
+        Dispatch(backend, [run], usd_per_s=0.01, reporter=reporter).attach()
+    last = reporter.say.call_args.args[0]
+    assert "may still be running" in last
+    assert f"`speedrun cancel {run.name} --target modal`" in last
 
 
 def test_code_edited_after_planning_is_not_run_under_the_old_fingerprint(home, monkeypatch):
