@@ -63,6 +63,7 @@ def _draw_timeline(axes: "Axes", rank: RankSummary) -> None:
             for start, end in _coarse(spans, rank.span_us * 1000 / _COLUMNS)
         ]
         axes.broken_barh(bars, (row - 0.4, 0.8), color=colour, linewidth=0, snap=False)
+    axes.set_ylim(-0.6, len(lanes) - 0.4)  # an empty lane keeps its room
     _name(axes, f"Timeline of rank {rank.rank}", [name for name, _, _ in lanes])
 
 

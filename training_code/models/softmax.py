@@ -7,7 +7,7 @@ is left to the caller, who can do it on the far smaller operands of the products
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import torch
 from torch import Tensor
@@ -38,7 +38,9 @@ class SoftCap:
 def choose_softmax(runtime: Runtime, cap: SoftCap | None) -> Softmax:
     if runtime.on_gpu:
         return functools.partial(runtime.compile(softmax_slopes_), cap=cap)
-    return functools.partial(_in_cpp if runtime.compiled else _in_slices, cap=cap)
+    if runtime.compiled:
+        return functools.partial(_in_cpp, cap=list(astuple(cap)) if cap else None)
+    return functools.partial(_in_slices, cap=cap)
 
 
 def softmax_slopes_(logits: Tensor, cap: SoftCap | None) -> tuple[Tensor, Tensor]:
@@ -62,11 +64,15 @@ def _in_slices(logits: Tensor, cap: SoftCap | None) -> tuple[Tensor, Tensor]:
     return torch.cat(tops), torch.cat(totals)
 
 
-def _in_cpp(logits: Tensor, cap: SoftCap | None) -> tuple[Tensor, Tensor]:
-    """Written out, because Inductor's own CPU code keeps two more copies of the logits."""
+@torch.library.custom_op("speedrun::softmax_slopes_", mutates_args=["logits"])
+def _in_cpp(logits: Tensor, cap: list[float] | None) -> tuple[Tensor, Tensor]:
+    """Written out, because Inductor's own CPU code keeps two more copies of the logits.
+
+    It is an operator so that the profiler sees it, and does not take its time for idleness.
+    """
     assert logits.is_contiguous()
-    top, total = torch.empty(2, len(logits), 1)
-    _build(logits.dtype, cap)(logits, top, total, *logits.shape)
+    top, total = torch.empty(len(logits), 1), torch.empty(len(logits), 1)
+    _build(logits.dtype, SoftCap(*cap) if cap else None)(logits, top, total, *logits.shape)
     return top, total
 
 

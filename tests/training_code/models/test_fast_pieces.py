@@ -40,6 +40,12 @@ def test_the_cpp_softmax_value_by_value_over_several_blocks(cap):
     torch.testing.assert_close(logits / total, expected.float(), rtol=2e-5, atol=floor)
 
 
+def test_the_profiler_sees_the_cpp_softmax():
+    with torch.profiler.profile() as profile:
+        choose_softmax(Runtime(device=CPU, compiled=True), None)(torch.zeros(2, 8))
+    assert "speedrun::softmax_slopes_" in [event.name for event in profile.events()]
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_huge_logits_do_not_overflow_and_a_nan_is_not_lost(compiled):
     weight = torch.tensor([[1.0], [0.0], [-1.0]])
