@@ -18,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from statistics import median
 from typing import TypeVar
 
 import numpy as np
@@ -32,6 +33,7 @@ from training_code.data.spec import EOT, Need
 from training_code.data.tokenizer import gpt2
 from training_code.machine import usable_cores
 
+ROUNDS = 3
 TIME_GROWTH_SLACK = 1.1
 MAX_MEMORY_GROWTH = 1.2
 
@@ -127,31 +129,45 @@ def in_new_process(function: Callable[..., T], *arguments: object) -> T:
         return process.submit(function, *arguments).result()
 
 
+def in_rounds(corpora: list[Path]) -> list[tuple[Measurement, Measurement]]:
+    """Ours and the pool's, for each corpus. They take turns, because a machine's speed drifts."""
+    turns = list(itertools.product(corpora, (product, plain_pool)))
+    rounds = [[in_new_process(measure, way, path) for path, way in turns] for _ in range(ROUNDS)]
+    typical = [_typical(repeats) for repeats in zip(*rounds, strict=True)]
+    return list(zip(typical[::2], typical[1::2], strict=True))
+
+
+def _typical(repeats: tuple[Measurement, ...]) -> Measurement:
+    ((tokens, sha256),) = {(one.tokens, one.sha256) for one in repeats}  # all rounds must agree
+    seconds, peak_mib = median(one.seconds for one in repeats), max(one.peak_mib for one in repeats)
+    return Measurement(seconds, peak_mib, tokens, sha256)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, nargs=2, default=(50, 500))
     parser.add_argument("--text", type=Path, help="JSONL to repeat, in place of the builtin text")
     arguments = parser.parse_args()
 
-    print(f"Tokenizing on {processor()}\n")
+    print(f"Tokenizing on {processor()}\n", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        corpora = [Path(folder, f"{name}.jsonl") for name in ("small", "large")]
+        for corpus, megabytes in zip(corpora, arguments.megabytes, strict=True):
+            in_new_process(write_corpus, corpus, megabytes, arguments.text)
+        measured = in_rounds(corpora)
+
     print("| MB | Tokens | speedrun, s | Plain pool, s | Speed-up | speedrun's peak, MiB |")
     print("|---|---|---|---|---|---|")
-    measured, checks = [], {}
-    for megabytes in arguments.megabytes:
-        with tempfile.TemporaryDirectory() as folder:
-            corpus = Path(folder, "corpus.jsonl")
-            in_new_process(write_corpus, corpus, megabytes, arguments.text)
-            ours, plain = (in_new_process(measure, way, corpus) for way in (product, plain_pool))
+    checks = {}
+    for megabytes, (ours, plain) in zip(arguments.megabytes, measured, strict=True):
         print(
             f"| {megabytes:g} | {ours.tokens:,} | {ours.seconds:.1f} | {plain.seconds:.1f} "
-            f"| {plain.seconds / ours.seconds:.2f} | {ours.peak_mib:.0f} |",
-            flush=True,
+            f"| {plain.seconds / ours.seconds:.2f} | {ours.peak_mib:.0f} |"
         )
-        measured.append(ours)
         checks[f"{megabytes:g} MB: the same tokens as the pool"] = ours.sha256 == plain.sha256
         checks[f"{megabytes:g} MB: at least as fast as the pool"] = ours.seconds <= plain.seconds
 
-    small, large = measured
+    (small, _), (large, _) = measured
     most_time = TIME_GROWTH_SLACK * arguments.megabytes[1] / arguments.megabytes[0]
     for what, growth, most in (
         ("Time", large.seconds / small.seconds, most_time),
