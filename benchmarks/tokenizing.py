@@ -8,7 +8,6 @@ import hashlib
 import itertools
 import json
 import multiprocessing
-import resource
 import shutil
 import sys
 import tempfile
@@ -31,7 +30,7 @@ from training_code.data.corpus import SHARD_TOKENS
 from training_code.data.folders import shard_name
 from training_code.data.spec import EOT, Need
 from training_code.data.tokenizer import gpt2
-from training_code.machine import usable_cores
+from training_code.machine import peak_resident_mib, usable_cores
 
 ROUNDS = 3
 TIME_GROWTH_SLACK = 1.1
@@ -113,13 +112,12 @@ def measure(tokenize: Callable[[Path, Path], list[Path]], corpus: Path) -> Measu
     started = time.perf_counter()
     paths = tokenize(corpus, out)
     seconds = time.perf_counter() - started
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak_mib = peak_resident_mib()
     digest = hashlib.sha256()
     for path in paths:
         digest.update(shards.open_shard(path).data)
     tokens = sum(map(shards.shard_tokens, paths))
     shutil.rmtree(out)
-    peak_mib = peak / 2 ** (20 if sys.platform == "darwin" else 10)
     return Measurement(seconds, peak_mib, tokens, digest.hexdigest())
 
 

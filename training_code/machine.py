@@ -39,6 +39,10 @@ def peak_memory_mib(device: "torch.device") -> float:
         import torch
 
         return torch.cuda.max_memory_allocated(device) / 2**20
+    return peak_resident_mib()
+
+
+def peak_resident_mib() -> float:
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     # On Linux a process inherits its parent's ru_maxrss, so that is only a fallback.
