@@ -12,12 +12,13 @@ import shutil
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 from typing import TypeVar
 
 import numpy as np
@@ -32,7 +33,8 @@ from training_code.data.spec import EOT, Need
 from training_code.data.tokenizer import gpt2
 from training_code.machine import peak_resident_mib, usable_cores
 
-ROUNDS = 3
+ROUNDS = 2
+SMALL_TURNS = 5
 TIME_GROWTH_SLACK = 1.1
 MAX_MEMORY_GROWTH = 1.2
 
@@ -127,17 +129,22 @@ def in_new_process(function: Callable[..., T], *arguments: object) -> T:
         return process.submit(function, *arguments).result()
 
 
-def in_rounds(corpora: list[Path]) -> list[tuple[Measurement, Measurement]]:
-    """Ours and the pool's, for each corpus. They take turns, because a machine's speed drifts."""
-    turns = list(itertools.product(corpora, (product, plain_pool)))
-    rounds = [[in_new_process(measure, way, path) for path, way in turns] for _ in range(ROUNDS)]
-    typical = [_typical(repeats) for repeats in zip(*rounds, strict=True)]
-    return list(zip(typical[::2], typical[1::2], strict=True))
+def in_rounds(small: Path, large: Path) -> list[tuple[Measurement, Measurement]]:
+    """Ours and the pool's, for each corpus.
+
+    A shared machine slows down in bursts. A long run always meets some, and most short ones meet
+    none. So the small corpus has several turns a round, and the mean counts, not the median.
+    """
+    turns = defaultdict(list)
+    for corpus in ([small] * SMALL_TURNS + [large]) * ROUNDS:
+        for way in (product, plain_pool):
+            turns[corpus, way].append(in_new_process(measure, way, corpus))
+    return [(_mean(turns[c, product]), _mean(turns[c, plain_pool])) for c in (small, large)]
 
 
-def _typical(repeats: tuple[Measurement, ...]) -> Measurement:
-    ((tokens, sha256),) = {(one.tokens, one.sha256) for one in repeats}  # all rounds must agree
-    seconds, peak_mib = median(one.seconds for one in repeats), max(one.peak_mib for one in repeats)
+def _mean(turns: list[Measurement]) -> Measurement:
+    ((tokens, sha256),) = {(turn.tokens, turn.sha256) for turn in turns}  # all must agree
+    seconds, peak_mib = fmean(t.seconds for t in turns), fmean(t.peak_mib for t in turns)
     return Measurement(seconds, peak_mib, tokens, sha256)
 
 
@@ -152,7 +159,7 @@ def main() -> int:
         corpora = [Path(folder, f"{name}.jsonl") for name in ("small", "large")]
         for corpus, megabytes in zip(corpora, arguments.megabytes, strict=True):
             in_new_process(write_corpus, corpus, megabytes, arguments.text)
-        measured = in_rounds(corpora)
+        measured = in_rounds(*corpora)
 
     print("| MB | Tokens | speedrun, s | Plain pool, s | Speed-up | speedrun's peak, MiB |")
     print("|---|---|---|---|---|---|")
