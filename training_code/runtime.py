@@ -1,7 +1,6 @@
 """The process that a trainer runs in: its rank, its device, and what that device is fast at."""
 
 import ctypes
-import functools
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any, Self, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from training_code import compiler
 from training_code.recipes.base import Recipe
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,7 +44,7 @@ class Runtime:
 
         compiled = False
         if recipe.compile:
-            obstacle = _compile_obstacle(device)
+            obstacle = compiler.obstacle(device)
             compiled = _on_all_ranks(obstacle is None, device)
             if not compiled:
                 fallbacks.append(
@@ -91,16 +91,6 @@ def has_fast_bfloat16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device) >= (8, 0)
     # Without these instructions torch emulates bf16, up to a hundred times slower than float32.
     return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-@functools.cache
-def _compile_obstacle(device: torch.device) -> str | None:
-    """Why nothing can be compiled for `device`, found by trying."""
-    try:
-        torch.compile(lambda x: x + 1, fullgraph=True)(torch.zeros(64, device=device))
-    except Exception as error:  # a missing compiler, header or library each has its own type
-        return str(error).strip().partition("\n")[0][:200]
-    return None
 
 
 def _on_all_ranks(holds: bool, device: torch.device) -> bool:

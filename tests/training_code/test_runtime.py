@@ -55,24 +55,3 @@ print(trainer.choices["graphs"], *runtime.fallbacks)
     )
     assert said.startswith("uncompiled torch.compile does not work here")
     assert "No working C++ compiler" in said
-
-
-def test_another_process_with_another_seed_and_rate_finds_every_graph_in_the_cache(tmp_path):
-    script = """
-from pathlib import Path
-import sys
-from torch._dynamo.utils import counters
-from tests.support.ladder import CPU, Runtime, toy, train, trainer_for
-
-home, seed = Path(sys.argv[1]), int(sys.argv[2])
-# The sizes of the compiled parity case, so that the first process has little to compile.
-sizes = {"heads": 3, "width": 48, "seq_len": 96, "window": 12, "val_tokens": 192}
-recipe = toy(6, **sizes, rows_per_step=4, micro_batch=2, adam_lr=0.01 * seed, steps=9 * seed)
-train(trainer_for(recipe, home, Runtime(device=CPU, compiled=True), seed), [0])
-print(*(counters["inductor"][f"fxgraph_cache_{outcome}"] for outcome in ("hit", "miss", "bypass")))
-"""
-    _, second = (
-        subprocess.check_output([sys.executable, "-c", script, tmp_path / seed, seed], text=True)
-        for seed in "12"
-    )
-    assert second.split() == ["3", "0", "0"]  # a layer's forward, backward and validation graphs

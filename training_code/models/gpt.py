@@ -52,7 +52,8 @@ class GPT(nn.Module):
         x = F.embedding(tokens, self.embed, sparse=self._sparse_lookup)
         if self.pos is not None:
             x = x + self.pos[:length]
-        turns = None if self.turns is None else self.turns[:, :length]
+        # Detached, because a view is slow to trace, even with a warm cache.
+        turns = None if self.turns is None else self.turns[:, :length].detach()
         mask = self._mask(tokens)
         for layer in self.layers:
             x = self._run_layer(layer, x, turns, mask)
@@ -93,10 +94,10 @@ class Layer(nn.Module):
         x = x + self.attention_scale * F.linear(mixed.transpose(1, 2).flatten(2), o)
 
         u = F.linear(self._norm(x), up)
-        return x + (F.gelu(u) if self.activation == "gelu" else F.relu(u).square()) @ down
+        return x + (F.gelu(u) if self.activation == "gelu" else u.relu().square()) @ down
 
     def _norm(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], eps=self.norm_eps).to(self.dtype)
+        return torch.rms_norm(x, x.shape[-1:], eps=self.norm_eps).to(self.dtype)
 
 
 def _turns(seq_len: int, head_size: int) -> Tensor:

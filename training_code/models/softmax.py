@@ -12,6 +12,7 @@ from dataclasses import astuple, dataclass
 import torch
 from torch import Tensor
 
+from training_code import compiler
 from training_code.runtime import Runtime
 
 _CACHED_ELEMENTS = 2**18
@@ -78,21 +79,14 @@ def _in_cpp(logits: Tensor, cap: list[float] | None) -> tuple[Tensor, Tensor]:
 
 @functools.cache
 def _build(dtype: torch.dtype, cap: SoftCap | None) -> Callable[..., None]:
-    """Inductor's builder picks the instruction set, and keeps the result in the compile cache."""
-    from torch._inductor.codecache import CppPythonBindingsCodeCache
-
     logit = {torch.float32: "float", torch.bfloat16: "at::BFloat16"}[dtype]
     constants = cap or SoftCap(1.0, 1.0)
     source = f"""
-#include <torch/csrc/inductor/cpp_prefix.h>
-#include <ATen/cpu/vec/functional.h>  // the prefix leaves it out on a processor without vectors
 using Logit = {logit};
 constexpr bool kCapped = {int(cap is not None)};
 constexpr float kLimit = {constants.limit}, kScale = {constants.scale}, kShift = {constants.shift};
 {_KERNEL}"""
-    arguments = [f"{logit}*", "float*", "float*", "int64_t", "int64_t"]
-    kernel: Callable[..., None] = CppPythonBindingsCodeCache.load_pybinding(arguments, source)
-    return kernel
+    return compiler.load_cpp([f"{logit}*", "float*", "float*", "int64_t", "int64_t"], source)
 
 
 _KERNEL = """

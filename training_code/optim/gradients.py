@@ -13,7 +13,7 @@ from training_code.runtime import Runtime
 
 
 class Gradients:
-    """Each `.grad` is a view of `flat`, so never set one to None. A group is one collective."""
+    """Each `.grad` is a part of `flat`, so never set one to None. A group is one collective."""
 
     def __init__(self, groups: Sequence[Sequence[nn.Parameter]], runtime: Runtime) -> None:
         self._groups, self._ranks = groups, runtime.ranks
@@ -22,7 +22,7 @@ class Gradients:
         self._buckets = self.flat.split([sum(group) for group in sizes])
         for group, bucket, lengths in zip(groups, self._buckets, sizes, strict=True):
             for parameter, slot in zip(group, bucket.split(lengths), strict=True):
-                parameter.grad = slot.view_as(parameter)
+                parameter.grad = slot.view_as(parameter).detach()  # a view is slow to trace
         self._reductions: list[Any] = []
 
     @contextmanager
