@@ -14,6 +14,7 @@ from training_code import regions
 from training_code.data.loader import TrainLoader, validation_rows
 from training_code.data.shards import Tokens
 from training_code.data.spec import Dataset
+from training_code.models.cpp_head import fastest_head
 from training_code.models.gpt import GPT
 from training_code.models.loss import FusedLoss, Head
 from training_code.optim.adamw import AdamW
@@ -68,7 +69,7 @@ class LadderTrainer(Trainer):
             batches = self._to_device(self.loader.rows(step)).split(self._micro_batch)
 
         self._gradients.flat.zero_()
-        head = Head(self.model.embed, self.runtime.dtype, self.model.embed.grad)
+        head = fastest_head(self.model.embed, self.runtime, self.model.embed.grad)
         nats = torch.stack([self._accumulate(b, head, last=b is batches[-1]) for b in batches])
 
         with record_function(regions.SYNC):
@@ -104,7 +105,7 @@ class LadderTrainer(Trainer):
         rank, ranks = self.runtime.rank, self.runtime.ranks
         # Batches of one size need one graph. Ranks may then get unequal numbers of them.
         size = largest_divisor(len(self._val_rows), self._micro_batch)
-        head = Head(self.model.embed, self.runtime.dtype)
+        head = fastest_head(self.model.embed, self.runtime)
         nats = torch.zeros((), dtype=torch.float64, device=self.runtime.device)
         for start in range(rank * size, len(self._val_rows), ranks * size):
             hidden, targets = self._forward(self._to_device(self._val_rows[start : start + size]))

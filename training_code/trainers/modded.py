@@ -16,7 +16,8 @@ from training_code.data.loader import validation_rows
 from training_code.data.packing import PackingLoader, Position
 from training_code.data.shards import Tokens
 from training_code.data.spec import Dataset
-from training_code.models.loss import FusedLoss, Head
+from training_code.models.cpp_head import fastest_head
+from training_code.models.loss import FusedLoss
 from training_code.models.modded.embeddings import Table
 from training_code.models.modded.head import CAP, Fp8Head, look_ahead
 from training_code.models.modded.kernels import choose_attention, choose_head
@@ -49,7 +50,7 @@ class ModdedTrainer(Trainer):
         self.optimizer = ModdedOptimizer(self.model, recipe, runtime)
         self._loss = FusedLoss(runtime, CAP)
         head, grad = self.model.head, grad_of(self.model.head)
-        self._head = Fp8Head(head, runtime, grad) if fp8 else Head(head, runtime.dtype, grad)
+        self._head = Fp8Head(head, runtime, grad) if fp8 else fastest_head(head, runtime, grad)
         self._reach = functools.lru_cache(maxsize=1)(self.model.reach)
         # A GPU gets a static graph for each stage. A CPU would take longer to compile those than
         # to train, so there only the loss and Adam are compiled.
@@ -119,7 +120,7 @@ class ModdedTrainer(Trainer):
         """Uncompiled: it is off the clock, and its graphs would add to the wait at the start."""
         runtime, tokens = self.runtime, self.recipe.val_micro_tokens
         reach = self.model.reach(self._schedule.windows(step), tokens)
-        head = Head(self.model.head, runtime.dtype)
+        head = fastest_head(self.model.head, runtime)
         nats = torch.zeros((), dtype=torch.float64, device=runtime.device)
         for row in self._val_rows[runtime.rank :: runtime.ranks]:
             inputs, targets, attend = self._prepare(row[None], longest=tokens)
