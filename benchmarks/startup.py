@@ -3,19 +3,21 @@
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.ratios import report
+from modal_resources.hardware import Hardware
+from modal_resources.supervisor import launchers
+from modal_resources.supervisor.node import Node
 from training_code import events, layout, records
 from training_code.jobs import TrainJob
 from training_code.plain.race import synthetic_data
 from training_code.recipes.ladder_steps import MUON
 
-_ROUNDS = 2
+_ROUNDS = 3
 
 
 def main() -> None:
@@ -44,15 +46,10 @@ def first_update_s(home: Path, seed: int, adam_lr: float) -> float:
         "SPEEDRUN_DEVICE": "cpu",
         "WANDB_MODE": "disabled",
     }
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
+    laptop = Hardware(target="local", device="cpu")
+    torchrun = launchers.torchrun(laptop, Node(), launchers.Rendezvous.choose(), [spec])
 
     began = time.time()
-    subprocess.run([*torchrun, "-m", "training_code", spec], env=environment, check=True)
+    subprocess.run(torchrun, cwd=home, env=environment, check=True)
     stream = events.parse(spec.with_name(layout.EVENTS).read_bytes())
     return next(event.at for event in stream if event.kind == "train") - began

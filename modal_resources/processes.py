@@ -9,6 +9,8 @@ from contextlib import suppress
 
 import psutil
 
+from training_code import forked
+
 KILL_S = 4.0
 """The longest to wait for killed processes to go."""
 
@@ -32,13 +34,13 @@ def marked(mark: str) -> dict[psutil.Process, dict[str, str]]:
 
 def ranks(mark: str) -> set[psutil.Process]:
     """The processes that torchrun started, without the helpers that they started in turn."""
-    family = {process.pid: process for process, env in marked(mark).items() if "LOCAL_RANK" in env}
-    found = set()
-    for process in family.values():
+    parents = {}
+    for process, environment in marked(mark).items():
         with suppress(psutil.Error):
-            if process.ppid() not in family:
-                found.add(process)
-    return found
+            if "LOCAL_RANK" in environment or process.name() == forked.PROCESS_NAME:
+                parents[process] = process.ppid()
+    family = {process.pid for process in parents}
+    return {process for process, parent in parents.items() if parent not in family}
 
 
 def kill(mark: str) -> None:

@@ -1,4 +1,4 @@
-"""The real command, on two real ranks, meets kills, Ctrl-C, bugs, a rival and a full disk."""
+"""The real command, on real ranks, meets kills, Ctrl-C, bugs, a rival and a full disk."""
 
 import functools
 import json
@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 import pytest
 
+from modal_resources.supervisor.protocol import NO_RESULT
 from tests.support.launches import eventually, is_alive, process_named_in
 from tests.support.namespaces import small_disk
 from training_code import events, layout, logs
@@ -26,7 +27,10 @@ TESTS = Path(__file__).parent
 ASSETS = ("tyler_step_3", "modded_nanogpt", "ddp_basic")
 LADDER_STEP = ASSETS[0]
 INTERVAL = 2
-VICTIMS = ("client", "supervisor", "torchrun", "rank 0", "rank 1")
+VICTIMS = (
+    *((victim, 2) for victim in ("client", "supervisor", "torchrun", "rank 0", "rank 1")),
+    *((victim, 1) for victim in ("torchrun", "rank 0")),  # torchrun forks a lone rank
+)
 # A phase's moments, each with the occurrences that every asset reaches. See support/trap.py.
 PHASES = {
     "starting": {"start": [1], "build": [1]},
@@ -35,13 +39,13 @@ PHASES = {
     "saving": {"state.safetensors": [1, 2, 3], "state.json": [1, 2, 3], layout.MARKER: [1, 2, 3]},
     "finishing": {layout.WEIGHTS: [1], layout.RESULT: [1]},
 }
-QUICK = {("client", "validating"), ("torchrun", "training"), ("rank 0", "saving")}
+QUICK = {("client", 2, "validating"), ("torchrun", 2, "training"), ("rank 0", 2, "saving")}
 
 
 def kill_points(seed):
     """Every victim in every phase, with the assets in rotation and the moments drawn by lot."""
     lot = random.Random(seed)
-    for row, victim in enumerate(VICTIMS):
+    for row, (victim, procs) in enumerate(VICTIMS):
         for column, (phase, moments) in enumerate(PHASES.items()):
             asset = ASSETS[(row + 2 * column + 2) % len(ASSETS)]
             moment = lot.choice(list(moments))
@@ -54,17 +58,18 @@ def kill_points(seed):
                 trap["who"] = victim
             yield pytest.param(
                 asset,
+                procs,
                 victim,
                 trap,
-                id=f"{asset}-{victim}-{phase}-{trap['moment']}-{trap['occurrence']}",
-                marks=() if (victim, phase) in QUICK else pytest.mark.soak,
+                id=f"{asset}-{procs}-{victim}-{phase}-{trap['moment']}-{trap['occurrence']}",
+                marks=() if (victim, procs, phase) in QUICK else pytest.mark.soak,
             )
 
 
 class Site:
     """A fresh home, and one command that is run there again and again."""
 
-    def __init__(self, folder, shards, asset, trap=None):
+    def __init__(self, folder, shards, asset, trap=None, procs=2):
         self.folder, self.asset, self.clients = folder, asset, []
         self.home, self.trap = folder / "home", folder / "trap"
         self.trap.mkdir()
@@ -72,7 +77,7 @@ class Site:
         shutil.copy(TESTS / "support" / "trap.py", self.trap / "sitecustomize.py")
         self.command = [
             *(sys.executable, "-m", "speedrun_assets", "run", asset, "--json"),
-            *("--scale=smoke", "--procs=2", f"--checkpoint-every={INTERVAL}"),
+            *("--scale=smoke", f"--procs={procs}", f"--checkpoint-every={INTERVAL}"),
             *([] if asset == "ddp_basic" else [f"--data={shards}"]),
         ]
 
@@ -133,8 +138,8 @@ def shards(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, shards):
     @functools.cache
-    def outcome(asset):
-        site = Site(tmp_path_factory.mktemp(asset), shards, asset)
+    def outcome(asset, procs):
+        site = Site(tmp_path_factory.mktemp(asset), shards, asset, procs=procs)
         return site.finish(site.start())
 
     return outcome
@@ -144,8 +149,8 @@ def unbroken(tmp_path_factory, shards):
 def make_site(tmp_path, shards):
     sites = []
 
-    def make(asset, trap=None):
-        sites.append(Site(tmp_path, shards, asset, trap))
+    def make(asset, trap=None, procs=2):
+        sites.append(Site(tmp_path, shards, asset, trap, procs))
         return sites[-1]
 
     yield make
@@ -176,11 +181,11 @@ def assert_as_if_unbroken(site, outcome, reference, *, repeated_at_most):
     assert site.survivors() == []
 
 
-@pytest.mark.parametrize(("asset", "victim", "trap"), list(kill_points(seed=0)))
+@pytest.mark.parametrize(("asset", "procs", "victim", "trap"), list(kill_points(seed=0)))
 def test_after_a_kill_the_same_command_ends_as_if_unbroken(
-    make_site, unbroken, asset, victim, trap
+    make_site, unbroken, asset, procs, victim, trap
 ):
-    site = make_site(asset, trap)
+    site = make_site(asset, trap, procs)
     first = site.start()
     site.await_trap(first)
     process = process_named_in(site.trap / victim)
@@ -203,13 +208,14 @@ def test_after_a_kill_the_same_command_ends_as_if_unbroken(
         second = site.start()
 
     repeats = 0 if victim == "client" else INTERVAL
-    assert_as_if_unbroken(site, site.finish(second), unbroken(asset), repeated_at_most=repeats)
+    reference = unbroken(asset, procs)
+    assert_as_if_unbroken(site, site.finish(second), reference, repeated_at_most=repeats)
 
 
-def test_ctrl_c_checkpoints_and_no_update_is_repeated(make_site, unbroken):
-    site = make_site(
-        LADDER_STEP, {"who": "rank 1", "moment": "update", "occurrence": 2, "action": "await_stop"}
-    )
+@pytest.mark.parametrize("procs", [1, 2])
+def test_ctrl_c_checkpoints_and_no_update_is_repeated(make_site, unbroken, procs):
+    trap = {"who": f"rank {procs - 1}", "moment": "update", "occurrence": 2, "action": "await_stop"}
+    site = make_site(LADDER_STEP, trap, procs)
     first = site.start()
     site.await_trap(first)
     os.killpg(first.pid, signal.SIGINT)
@@ -221,7 +227,22 @@ def test_ctrl_c_checkpoints_and_no_update_is_repeated(make_site, unbroken):
 
     outcome = site.finish(site.start())
     assert outcome["resumed_from_step"] == stopped_at
-    assert_as_if_unbroken(site, outcome, unbroken(LADDER_STEP), repeated_at_most=0)
+    assert_as_if_unbroken(site, outcome, unbroken(LADDER_STEP, procs), repeated_at_most=0)
+
+
+@pytest.mark.parametrize(
+    ("status", "said"),
+    [(0, NO_RESULT.message), pytest.param(3, "status 3. See the run's", marks=pytest.mark.soak)],
+    ids=["0", "3"],
+)
+def test_a_lone_rank_that_exits_early_fails_the_command(make_site, status, said):
+    trap = {"who": "rank 0", "moment": "build", "occurrence": 1, "action": "exit", "status": status}
+    site = make_site(LADDER_STEP, trap, procs=1)
+    client = site.start()
+
+    assert site.outcome(client) is None and client.returncode == 1
+    assert said in client.said()
+    assert site.survivors() == []
 
 
 @pytest.mark.soak
@@ -244,7 +265,7 @@ def test_two_commands_at_once_train_once(make_site, unbroken):
     outcomes = [site.finish(client) for client in (site.start(), site.start())]
 
     for outcome in outcomes:
-        assert_as_if_unbroken(site, outcome, unbroken(LADDER_STEP), repeated_at_most=0)
+        assert_as_if_unbroken(site, outcome, unbroken(LADDER_STEP, 2), repeated_at_most=0)
     assert len(read_ledger(Path(outcomes[0]["run_dir"])).attempts) == 1
 
 
@@ -264,4 +285,4 @@ def test_a_disk_that_fills_during_a_save_is_named_and_costs_one_interval(make_si
         disk.free()
         outcome = site.finish(site.start(disk.prefix))
     assert outcome["resumed_from_step"] == INTERVAL
-    assert outcome["weights_sha256"] == unbroken(LADDER_STEP)["weights_sha256"]
+    assert outcome["weights_sha256"] == unbroken(LADDER_STEP, 2)["weights_sha256"]

@@ -19,6 +19,7 @@ import training_code
 from modal_resources.backend import Launch
 from modal_resources.hardware import Hardware
 from modal_resources.supervisor.node import Node
+from training_code import forked
 from training_code.machine import usable_cores
 
 RAY_DASHBOARD_PORT = 8265
@@ -26,6 +27,7 @@ RAY_DASHBOARD_PORT = 8265
 
 CODE_ROOT = Path(training_code.__file__).parents[1]
 _INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
+_FORKED_RANK = ("--start-method=fork", "--run-path", forked.__file__)
 
 
 @dataclass(frozen=True)
@@ -43,19 +45,28 @@ class Rendezvous:
         return cls(torchrun_port, ray_port, raylet_port, secrets.token_hex())
 
 
-def command(launch: Launch, node: Node, meeting: Rendezvous, specs: Sequence[Path]) -> list[str]:
-    hardware = launch.hardware
-    torchrun = [
+def torchrun(
+    hardware: Hardware, node: Node, meeting: Rendezvous, specs: Sequence[Path]
+) -> list[str]:
+    # A fork saves the second import of torch. It is for a lone rank, since of several that fail
+    # torchrun would then name only one. CUDA and macOS's libraries may not survive a fork.
+    forks = hardware.ranks == 1 and not hardware.on_gpu and sys.platform == "linux"
+    return [
         *(sys.executable, "-m", "torch.distributed.run"),
         f"--nnodes={hardware.nodes}",
         f"--nproc-per-node={hardware.procs}",
         f"--master-addr={node.addresses[0]}",
         f"--master-port={meeting.torchrun_port}",
         "--log-dir=torchrun",
-        *("-m", "training_code", *map(str, specs)),
+        *(_FORKED_RANK if forks else ("-m", "training_code")),
+        *map(str, specs),
     ]
-    if hardware.launcher == "torchrun":
-        return torchrun
+
+
+def command(launch: Launch, node: Node, meeting: Rendezvous, specs: Sequence[Path]) -> list[str]:
+    ranks = torchrun(launch.hardware, node, meeting, specs)
+    if launch.hardware.launcher == "torchrun":
+        return ranks
     return [
         *(sys.executable, "-m", "modal_resources.supervisor.ray_node"),
         f"--rank={node.rank}",
@@ -63,7 +74,7 @@ def command(launch: Launch, node: Node, meeting: Rendezvous, specs: Sequence[Pat
         f"--raylet-port={meeting.raylet_port}",
         *([f"--dashboard-host={node.dashboard_host}"] if launch.ray_dashboard else []),
         *(f"--address={address}" for address in node.addresses),
-        *("--", *torchrun),
+        *("--", *ranks),
     ]
 
 

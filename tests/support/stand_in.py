@@ -17,7 +17,7 @@ def torchrun(argv):
     first = int(os.environ["PET_NODE_RANK"]) * procs
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-S", __file__, *argv[argv.index("training_code") + 1 :]],
+            [sys.executable, "-S", __file__, *(a for a in argv if a.endswith("job.json"))],
             env=os.environ | {"LOCAL_RANK": str(local), "RANK": str(first + local)},
             start_new_session=True,
         )
@@ -99,7 +99,7 @@ class Rank:
 
 
 if __name__ == "__main__":
-    if "training_code" in sys.argv:
+    if "--log-dir=torchrun" in sys.argv:
         sys.exit(torchrun(sys.argv))
     for spec in map(Path, sys.argv[1:]):
         script = json.loads(json.loads(spec.read_text())["notes"])

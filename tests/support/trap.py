@@ -34,6 +34,8 @@ def reach(moment):
     (FOLDER / "sprung").touch()
     if TRAP["action"] == "raise":
         raise ArithmeticError("a bug in the trainer")
+    if TRAP["action"] == "exit":
+        sys.exit(TRAP["status"])
     control = sys.modules.get("training_code.control")
     while not (FOLDER / "released").exists():
         if TRAP["action"] == "await_stop" and control.stop_requested.is_set():
@@ -77,10 +79,19 @@ def watch_the_trainer():
     trainers.build_trainer = build_trainer
 
 
-if WHO := identify():
+def become(who):
+    global WHO
+    WHO = who
+    occurrences.clear()
     (FOLDER / f".{WHO}").write_text(str(os.getpid()))
     (FOLDER / f".{WHO}").replace(FOLDER / WHO)
-    sys.addaudithook(audit)
     reach("start")
     if WHO.startswith("rank"):
         watch_the_trainer()
+
+
+if WHO := identify():
+    sys.addaudithook(audit)
+    become(WHO)
+if WHO == "torchrun":  # which forks a lone rank
+    os.register_at_fork(after_in_child=lambda: WHO == "torchrun" and become("rank 0"))

@@ -63,6 +63,23 @@ def test_what_the_user_has_set_stays(monkeypatch, name):
     assert environment(GPU, HERE)[name] == "mine"
 
 
+@pytest.mark.parametrize(
+    ("hardware", "platform", "forks"),
+    [
+        (replace(CPU, procs=1, nodes=1), "linux", True),
+        (replace(CPU, procs=1, nodes=1), "darwin", False),
+        (replace(GPU, procs=1, nodes=1), "linux", False),
+        (replace(CPU, procs=1), "linux", False),
+        (replace(CPU, nodes=1), "linux", False),
+    ],
+)
+def test_only_a_lone_rank_on_a_linux_cpu_is_forked(hardware, platform, forks, monkeypatch):
+    monkeypatch.setattr(launchers.sys, "platform", platform)
+    command = launchers.torchrun(hardware, HERE, MEETING, [Path("job.json")])
+    assert ("--start-method=fork" in command) == forks
+    assert (command[-3:] == ["-m", "training_code", "job.json"]) != forks
+
+
 @pytest.mark.parametrize("asked", [False, True])
 def test_rays_dashboard_leaves_loopback_only_when_asked_for(asked):
     plan = launch(job("one"), nodes=2, launcher="ray", ray_dashboard=asked)
