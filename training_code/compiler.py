@@ -1,4 +1,4 @@
-"""Whether torch.compile works here, found without repeating an earlier process's preparations.
+"""Starting torch's compiler: whether it works here, and building our own C++ with it.
 
 Inductor prepares to build C++ even when the cache holds every kernel. It loads a test library in a
 child process for each instruction set, and precompiles a header in the temporary folder, which a
@@ -8,6 +8,7 @@ restart or a new container empties. Marks in the compile cache let a warm start 
 import functools
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,11 @@ _INCLUDES = """
 @functools.cache
 def obstacle(device: torch.device) -> str | None:
     """Why nothing can be compiled for `device`, found by trying."""
-    gc.disable()  # the compiler's modules are a million objects, and none is garbage
+    gc.disable()  # importing the compiler makes many objects, and they all live on
     try:
-        _try_instruction_sets_once()
-        _precompile_for_new_kernels_only()
+        with suppress(ImportError, AttributeError, KeyError):  # another torch only starts slower
+            _try_instruction_sets_once()
+            _precompile_for_new_kernels_only()
         torch.compile(lambda x: x + 1, fullgraph=True)(torch.zeros(64, device=device))
     except Exception as error:  # a missing compiler, header or library each has its own type
         return str(error).strip().partition("\n")[0][:200]
