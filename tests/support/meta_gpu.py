@@ -63,6 +63,8 @@ class _CountingGroup(dist.ProcessGroup):
     def reduce_scatter_single(self, share, whole, options=None):
         return self._count("reduce_scatter", whole, share)
 
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # torch 2.11
+
     def _count(self, name, whole, share=None):
         assert whole.is_meta and whole.is_contiguous(), "NCCL takes contiguous tensors on the GPU"
         if share is not None:

@@ -162,6 +162,7 @@ def test_two_ranks_run_a_series_until_one_of_them_fails(home, make_job, monkeypa
     good, bad = make_job(UNIGRAM, seed=1), make_job(UNIGRAM, "--crash-rank=1", seed=2)
     ended = torchrun(home, good, bad)
 
+    assert (home / good.run.path / layout.RESULT).exists(), ended.stderr
     result = records.read(Result, home / good.run.path / layout.RESULT)
     assert (result.ranks, result.final.step) == (2, 6)
     assert ended.returncode != 0
