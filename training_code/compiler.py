@@ -27,9 +27,8 @@ def obstacle(device: torch.device) -> str | None:
     """Why nothing can be compiled for `device`, found by trying."""
     gc.disable()  # importing the compiler makes many objects, and they all live on
     try:
-        with suppress(ImportError, AttributeError, KeyError):  # another torch only starts slower
-            _try_instruction_sets_once()
-            _precompile_for_new_kernels_only()
+        _try_instruction_sets_once()
+        _precompile_for_new_kernels_only()
         torch.compile(lambda x: x + 1, fullgraph=True)(torch.zeros(64, device=device))
     except Exception as error:  # a missing compiler, header or library each has its own type
         return str(error).strip().partition("\n")[0][:200]
@@ -63,18 +62,22 @@ def _try_instruction_sets_once() -> None:
 
 
 def _precompile_for_new_kernels_only() -> None:
-    """A kernel that is marked but missing is still built, only more slowly."""
+    """Without the precompiled header a kernel is still built, only more slowly."""
     from torch._inductor.codecache import CppCodeCache
 
     load_async = vars(CppCodeCache)["load_async"].__func__
 
     def load(cache: type, source: str, *args: Any, **kwargs: Any) -> Any:
         seen = _mark(source)
-        if seen.exists():  # Inductor's own switch is part of a kernel's key, so it would miss
-            cache = type("Headerless", (cache,), {"_get_uncompiled_header": lambda device: None})
-        loader = load_async(cache, source, *args, **kwargs)
-        seen.touch()
-        return loader
+        if not seen.exists():
+            try:
+                with suppress(Exception):  # the temporary folder may be full, or named with a space
+                    return load_async(cache, source, *args, **kwargs)
+            finally:
+                seen.touch()  # not before, or other ranks would build without the header
+        # Inductor's own switch for this is part of a kernel's key, so the cache would miss.
+        headerless = type("Headerless", (cache,), {"_get_uncompiled_header": lambda device: None})
+        return load_async(headerless, source, *args, **kwargs)
 
     CppCodeCache.load_async = classmethod(load)  # type: ignore[method-assign, assignment]
 

@@ -24,7 +24,6 @@ _LOST_CONNECTION = re.compile(
 # torchrun's own report.
 _EXITED = re.compile(r"rank +: (\d+) \(local_rank: \d+\)\s+exitcode +: (-?\d{1,3}) \(pid: (\d+)\)")
 _CLOSED = re.compile(r"Sending process (\d+) closing signal")
-_ABOUT_A_RANK = re.compile(r"ChildFailedError|ProcessExitedException")
 
 
 class Weight(IntEnum):
@@ -107,7 +106,7 @@ def _killed(who: str, number: int) -> str:
 def _exited(what: str, output: str, weight: Weight) -> tuple[Weight, str]:
     """Of a process that printed no error line. `weight` holds if it printed no exception either."""
     for exception in _EXCEPTION.findall(output):
-        if not _ABOUT_A_RANK.search(exception):
+        if "ChildFailedError" not in exception:  # torchrun's, about a rank
             lost = _LOST_CONNECTION.search(exception)
             return Weight.BYSTANDER if lost else Weight.EXITED, f"{what}: {exception[:1000]}"
     return weight, f"{what}. See the run's {layout.OUTPUT}."

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import uuid
+from unittest.mock import Mock
 
 import torch
 
@@ -44,15 +45,16 @@ def test_another_seed_rate_and_temporary_folder_compile_and_probe_nothing(tmp_pa
     assert [command for command in commands if {"-c", "-o"} & set(command)] == []
 
 
-def test_a_kernel_that_is_marked_but_missing_is_built():
-    from torch._inductor.codecache import CppCodeCache
+def test_a_kernel_is_built_even_if_the_header_cannot_be_precompiled(monkeypatch):
+    from torch._inductor import codecache
 
     assert compiler.obstacle(torch.device("cpu")) is None
-    source = f'extern "C" int answer() {{ return 42; }}  // new to the cache: {uuid.uuid4()}'
-    CppCodeCache.load_async(source)  # which marks it, and leaves the building for later
-    CppCodeCache.cache_clear()
-    assert compiler._mark(source).exists()
-    assert CppCodeCache.load(source).answer() == 42
+    precompile = Mock(side_effect=OSError("No space left on device"))
+    monkeypatch.setattr(codecache, "_precompile_header", precompile)
+    source = f'extern "C" void kernel(float* x) {{ *x = 42; }}  // {uuid.uuid4()}: in no cache'
+
+    compiler.load_cpp(["float*"], source)(x := torch.zeros(1))
+    assert x.item() == 42 and precompile.called
 
 
 def test_an_instruction_set_that_fails_is_not_marked():

@@ -20,10 +20,10 @@ _PANEL = 32  # columns of the widest panel: two vectors of AVX-512
 
 def fastest_head(weight: Tensor, runtime: Runtime, grad: Tensor | None = None) -> Head:
     vocab, width = weight.shape
-    # Other processors have matrix units or libraries that the kernel has not been raced against.
-    raced = not runtime.on_gpu and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    # Measured on Zen 3. Processors with wider vectors or matrix units keep their library.
+    avx2 = not runtime.on_gpu and torch.backends.cpu.get_cpu_capability() == "AVX2"
     suits = runtime.dtype == torch.float32 and width <= _MAX_WIDTH and vocab % _PANEL == 0
-    return (CppHead if runtime.compiled and raced and suits else Head)(weight, runtime.dtype, grad)
+    return (CppHead if runtime.compiled and avx2 and suits else Head)(weight, runtime.dtype, grad)
 
 
 class CppHead(Head):
