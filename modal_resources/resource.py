@@ -75,7 +75,7 @@ class SpeedrunResource(dg.ConfigurableResource["Lab"]):
     )
     ray_dashboard: bool = Field(
         default=False,
-        description="Give Ray's dashboard a public address. Anyone with it can run code.",
+        description="Give Ray's dashboard a public address. Its token lets anyone run code.",
     )
     dockerfile: str | None = Field(
         default=None, description="A Dockerfile to build Modal's image from."
