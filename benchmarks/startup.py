@@ -43,6 +43,7 @@ def first_update_s(home: Path, seed: int, adam_lr: float) -> float:
     environment = os.environ | {
         "TORCHINDUCTOR_CACHE_DIR": str(home / "cache"),
         "TMPDIR": str(home),  # where torch keeps its precompiled headers
+        "PYTHONPATH": launchers.python_path(launchers.CODE_ROOT),
         "SPEEDRUN_DEVICE": "cpu",
         "WANDB_MODE": "disabled",
     }

@@ -230,13 +230,14 @@ def test_ctrl_c_checkpoints_and_no_update_is_repeated(make_site, unbroken, procs
     assert_as_if_unbroken(site, outcome, unbroken(LADDER_STEP, procs), repeated_at_most=0)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
-    ("status", "said"),
-    [(0, NO_RESULT.message), pytest.param(3, "status 3. See the run's", marks=pytest.mark.soak)],
-    ids=["0", "3"],
+    ("code", "said"),
+    [("sys.exit(3)", "status 3. See the run's"), ("os._exit(0)", NO_RESULT.message)],
+    ids=["failing", "silently"],
 )
-def test_a_lone_rank_that_exits_early_fails_the_command(make_site, status, said):
-    trap = {"who": "rank 0", "moment": "build", "occurrence": 1, "action": "exit", "status": status}
+def test_a_lone_rank_that_exits_early_fails_the_command(make_site, code, said):
+    trap = {"who": "rank 0", "moment": "update", "occurrence": 7, "action": "run", "code": code}
     site = make_site(LADDER_STEP, trap, procs=1)
     client = site.start()
 

@@ -1,12 +1,14 @@
 """The entry point of a rank that torchrun has forked, and that so finds torch imported.
 
-It undoes what the rank has inherited from its launcher, and then is `python -m training_code`.
+It is `python -m training_code`, made to begin and end as a process of its own would.
 """
 
+import atexit
 import gc
 import os
 import runpy
 import signal
+import traceback
 from pathlib import Path
 
 PROCESS_NAME = "speedrun-rank"
@@ -24,6 +26,11 @@ def main() -> None:
     except SystemExit as leaving:
         if leaving.code:  # without a failure, torchrun waits until its rank returns
             raise
+    except BaseException:  # torchrun would bury an error in its log, and swallow an interrupt
+        traceback.print_exc()
+        raise SystemExit(1) from None
+    finally:
+        atexit._run_exitfuncs()
     if os.getppid() != launcher:
         os._exit(0)  # a rank that returns waits until torchrun dismisses it
 

@@ -24,6 +24,7 @@ class Crew:
         self._launcher, self._mark, self._output = launcher, mark, output
         self._read_bytes = 0
         self._tail = b""
+        self._ranks: set[psutil.Process] = set()
 
     @property
     def exit_code(self) -> int | None:
@@ -33,6 +34,14 @@ class Crew:
     def tail(self) -> str:
         """The end of what `read` has returned."""
         return self._tail.decode(errors="replace")
+
+    def is_deserted(self) -> bool:
+        """Whether ranks have been seen, and are all gone. The launcher may still wait for them."""
+        if any(rank.is_running() for rank in self._ranks):  # far cheaper than a search
+            return False
+        found = processes.ranks(self._mark)
+        self._ranks = found or self._ranks
+        return bool(self._ranks) and not found
 
     def read(self) -> bytes:
         """What the processes have printed since the last call."""

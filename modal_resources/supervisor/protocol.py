@@ -127,7 +127,7 @@ class _Member:
                 exit_code = crew.exit_code
                 if ERROR_PREFIX.encode() in self.record(crew, jobs) or exit_code:
                     halt = "failed"
-                elif self.is_done(jobs, exit_code):
+                elif self.is_done(crew, jobs, exit_code):
                     halt = "done"
                 else:
                     asked, halt = self.reason_to_stop(), self.node.mailbox.get(halt_key)
@@ -147,7 +147,7 @@ class _Member:
     def running(self, jobs: Sequence[Job]) -> Job:
         return jobs[0]
 
-    def is_done(self, jobs: Sequence[Job], exit_code: int | None) -> bool:
+    def is_done(self, crew: Crew, jobs: Sequence[Job], exit_code: int | None) -> bool:
         return False  # rank 0 may have more to do, so this is for node 0 to say
 
     def reason_to_stop(self) -> Ending | None:
@@ -209,8 +209,8 @@ class _Head(_Member):
     def running(self, jobs: Sequence[Job]) -> Job:
         return self.books.current if self.books.current in jobs else jobs[-1]
 
-    def is_done(self, jobs: Sequence[Job], exit_code: int | None) -> bool:
-        if jobs[-1] in self.books.unfinished:
+    def is_done(self, crew: Crew, jobs: Sequence[Job], exit_code: int | None) -> bool:
+        if jobs[-1] in self.books.unfinished and not crew.is_deserted():
             self.last_seen_working = time.monotonic()
         return exit_code == 0 or time.monotonic() - self.last_seen_working > EXIT_S
 

@@ -34,8 +34,8 @@ def reach(moment):
     (FOLDER / "sprung").touch()
     if TRAP["action"] == "raise":
         raise ArithmeticError("a bug in the trainer")
-    if TRAP["action"] == "exit":
-        sys.exit(TRAP["status"])
+    if TRAP["action"] == "run":
+        exec(TRAP["code"])
     control = sys.modules.get("training_code.control")
     while not (FOLDER / "released").exists():
         if TRAP["action"] == "await_stop" and control.stop_requested.is_set():
