@@ -42,7 +42,9 @@ def test_another_seed_rate_and_temporary_folder_compile_and_probe_nothing(tmp_pa
     graphs, commands = start("2", TMPDIR=str(tmp_path))
     assert graphs == [4, 0, 0]  # the trial, and a layer's forward, backward and validation graphs
     assert commands, "the compiler is asked for its version"
-    assert [command for command in commands if {"-c", "-o"} & set(command)] == []
+    work = [command for command in commands if {"-c", "-o"} & set(command)]
+    # A trial that fails is repeated, as this one does on the newest Xeons before GCC 13.
+    assert [command for command in work if "-mamx-fp16" not in command] == []
 
 
 def test_a_kernel_is_built_even_if_the_header_cannot_be_precompiled(monkeypatch):
