@@ -97,6 +97,7 @@ class Layer(nn.Module):
         return x + (F.gelu(u) if self.activation == "gelu" else u.relu().square()) @ down
 
     def _norm(self, x: Tensor) -> Tensor:
+        # Not `F.rms_norm`: tracing a Python function of that module reads its whole source.
         return torch.rms_norm(x, x.shape[-1:], eps=self.norm_eps).to(self.dtype)
 
 
