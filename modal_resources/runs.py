@@ -21,7 +21,7 @@ T = TypeVar("T")
 class Run:
     id: RunId
     job: Job | None = None
-    """None until its first attempt has begun."""
+    """None until it has been submitted."""
     result: Result | None = None
     problem: str | None = None
     """Why its records cannot be read."""

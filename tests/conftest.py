@@ -45,6 +45,11 @@ class NoProcesses:
             self.tripped = True
             pytest.skip("starts a process")
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item):
+        if "modal_cloud" in item.fixturenames:  # its own threads start the containers
+            pytest.skip("starts a process")
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self):
         self.watching, self.tripped = True, False

@@ -220,7 +220,10 @@ def test_after_a_kill_the_same_command_ends_as_if_unbroken(
     assert_as_if_unbroken(site, site.finish(second), reference, repeated_at_most=repeats)
 
 
-@pytest.mark.parametrize("procs", [pytest.param(1, marks=pytest.mark.exhaustive), 2])
+@pytest.mark.parametrize(
+    "procs",
+    [pytest.param(1, marks=pytest.mark.exhaustive), pytest.param(2, marks=pytest.mark.soak)],
+)
 def test_ctrl_c_checkpoints_and_no_update_is_repeated(make_site, unbroken, procs):
     trap = {"who": f"rank {procs - 1}", "moment": "update", "occurrence": 2, "action": "await_stop"}
     site = make_site(LADDER_STEP, trap, procs)

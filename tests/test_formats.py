@@ -42,7 +42,10 @@ def test_it_is_listed_and_opens(home):
 
 @pytest.mark.parametrize(
     ("flags", "fingerprint", "step", "val_loss"),
-    [(LADDER, "56cc42e95040ea13", 5, 4.767086), (RECORD, "3aa4925bdcd52e2e", 7, 4.451798)],
+    [
+        (LADDER, "56cc42e95040ea13", 5, 4.767086),
+        pytest.param(RECORD, "3aa4925bdcd52e2e", 7, 4.451798, marks=pytest.mark.soak),
+    ],
 )
 def test_it_resumes_to_the_loss_that_it_reached_then(home, flags, fingerprint, step, val_loss):
     flags = [*flags.split(), "--set", "vocab=128", "--data", home / "shards", "--json"]

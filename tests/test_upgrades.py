@@ -51,6 +51,7 @@ def test_a_finished_run_of_each_family_is_reused(speedrun, asked, run):
     assert (plan["action"], plan["run"]) == ("reuse", run)
 
 
+@pytest.mark.soak
 def test_an_interrupted_run_resumes_and_its_time_is_kept_apart(speedrun):
     reused, resumed = speedrun(f"run {LADDER} --runs 2").lines
     assert (reused["reused"], reused["val_loss"]) == (True, 4.816548405215144)

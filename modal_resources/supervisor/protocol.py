@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modal_resources.backend import Launch
+from modal_resources.home import CACHE
 from modal_resources.supervisor import launchers
 from modal_resources.supervisor.accounting import Accounting
 from modal_resources.supervisor.causes import Cause, Priority, diagnose, root_cause
@@ -61,7 +62,7 @@ def supervise(
     the next. An exception has the ranks checkpoint and stop before it goes on.
     """
     node = node or Node()
-    common = (launch, home, node, cache or home / "cache", poll_s)
+    common = (launch, home, node, cache or home / CACHE, poll_s)
     if node.rank == 0:
         _Leader(*common, Accounting(launch, home, on_result), stop_requested).lead()
     else:

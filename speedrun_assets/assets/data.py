@@ -79,8 +79,8 @@ def materialize_unselected(session: AssetSession) -> None:
     for name, (request, *_) in selection.requests.items():
         upstream = data_of(request.trainable)
         latest = context.instance.get_latest_materialization_event(dg.AssetKey(upstream))
-        known = latest and latest.asset_materialization.metadata["data_version"].value
-        if upstream in selection.names or known == request.source.version:
+        known = latest and latest.asset_materialization.metadata.get("data_version")
+        if upstream in selection.names or (known and known.value == request.source.version):
             continue
         launches = any(plan.decision.launches for plan in selection.plans[name])
         if launches and name not in {*selection.refusals, *session.runner.settings.per_asset}:

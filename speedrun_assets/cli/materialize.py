@@ -108,7 +108,7 @@ def _exit_as(result: "dg.ExecuteInProcessResult") -> None:
         for message in failed:
             output.say(message, warning=True)
         return
-    causes = [_cause(event) for event in result.get_step_failure_events()]
+    causes = [_cause(event, bool(failed)) for event in result.get_step_failure_events()]
     if None in causes or not causes:
         raise typer.Exit(130)
     for cause in dict.fromkeys(filter(None, (*failed, *causes))):
@@ -116,13 +116,13 @@ def _exit_as(result: "dg.ExecuteInProcessResult") -> None:
     raise typer.Exit(1)
 
 
-def _cause(event: "dg.DagsterEvent") -> str | None:
+def _cause(event: "dg.DagsterEvent", checks_say_why: bool) -> str | None:
     """Our own message, or a bug's whole traceback. None for an interruption."""
     failure = event.step_failure_data
     if failure.user_failure_data:
         return failure.user_failure_data.description
     assert failure.error
     error = failure.error.cause or failure.error
-    if error.cls_name == "DagsterAssetCheckFailedError":  # the check has said why
-        return ""
+    if error.cls_name == "DagsterAssetCheckFailedError":
+        return "" if checks_say_why else error.message
     return None if "Interrupt" in (error.cls_name or "") else error.to_string()

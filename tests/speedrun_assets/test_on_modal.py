@@ -130,6 +130,7 @@ def test_two_nodes_reach_the_loss_of_one_node_with_two_ranks(local_run, launcher
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.soak
 def test_two_clients_a_kill_and_a_preemption_cost_one_launch_and_no_update(cloud, home, shards):
     run = ("run", "tyler_step_3", "--data", shards, "--set", "steps=40")
     on_modal = (*run, "--gpu", "L4", *ON_MODAL)
@@ -172,6 +173,7 @@ def test_an_interrupted_client_leaves_the_job_and_says_how_to_cancel_it(cloud, h
     assert call.terminated
 
 
+@pytest.mark.soak
 def test_a_teammates_job_and_uploads_are_left_alone(cloud, home, shards):
     cloud.has_gpus = False
     run = ("run", "tyler_step_3", "--data", shards, *ON_MODAL)
@@ -209,6 +211,7 @@ def test_a_downloaded_copy_is_never_a_second_run(cloud, home):
     assert (">1</td>" in page, ">2</td>" in page) == (True, False)
 
 
+@pytest.mark.soak
 def test_terminate_in_the_ui_stops_the_job(cloud, home, shards):
     cloud.has_gpus = False
     with client("run", "tyler_step_3", "--data", shards, *ON_MODAL, home=home) as process:
@@ -221,6 +224,7 @@ def test_terminate_in_the_ui_stops_the_job(cloud, home, shards):
     assert cloud.gpu_calls[0].terminated
 
 
+@pytest.mark.soak
 def test_ctrl_c_in_a_terminal_shows_the_price_and_asks(cloud, home, shards):
     cloud.has_gpus = False
     keyboard, terminal = pty.openpty()
@@ -300,6 +304,7 @@ def test_each_side_of_a_comparison_has_its_own_packages(cloud, home, shards, tmp
         assert [f"\nfound {found}\n" in log.read_text() for log in logs] == [True, True]
 
 
+@pytest.mark.soak
 def test_the_docs_comparison_gets_both_images_additions(cloud, home, shards, tmp_path):
     (tmp_path / "fork.py").touch()
     (tmp_path / "Dockerfile").write_text("FROM python:3.12")

@@ -102,6 +102,7 @@ def test_a_series_trains_each_seed_and_keeps_them_all(home, series):
     assert [run["reused"] for run in again] == [True, True]
 
 
+@pytest.mark.soak
 def test_a_recipe_does_not_beat_itself(home):
     verdict = cli.invoke("run", "mirror", "--json", home=home).json
     assert (verdict["verdict"], verdict["baseline"]["n"], verdict["candidate"]["n"]) == (
@@ -159,11 +160,13 @@ def test_a_comparison_interleaves_and_continues_after_an_interruption(home):
 @pytest.mark.parametrize(
     ("asset", "cause"), [("crashes", "model fell over"), ("trails_off", "printed no final loss")]
 )
+@pytest.mark.soak
 def test_a_script_that_goes_wrong_fails_its_asset(home, asset, cause):
     assert cause in cli.invoke("run", asset, home=home).refusal
     assert not finished(home, asset)
 
 
+@pytest.mark.soak
 def test_samples_survive_an_unreachable_hub_and_a_score_is_computed_once(home, series, monkeypatch):
     def evaluate():
         return cli.invoke("run", "bolder_eval", "--json", home=home, HF_ENDPOINT=hub.url).json

@@ -48,9 +48,10 @@ class Runtime:
             obstacle = inductor.obstacle(device)
             compiled = _on_all_ranks(obstacle is None, device)
             if not compiled:
+                needs = "a C++ compiler" if device.type == "cpu" else "Triton, a C compiler"
                 fallbacks.append(
                     f"torch.compile does not work here ({obstacle or 'on another rank'}), so the "
-                    "same maths runs uncompiled, and slower. It needs a C++ compiler and Python's "
+                    f"same maths runs uncompiled, and slower. It needs {needs} and Python's "
                     "headers."
                 )
             elif device.type == "cpu" and not inductor.can_load_cpp():

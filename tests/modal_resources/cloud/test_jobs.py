@@ -84,6 +84,7 @@ def test_two_clients_share_one_job_and_hear_all_of_it(modal_cloud, backend, tmp_
     assert len(modal_cloud.calls) == 1
 
 
+@pytest.mark.soak
 def test_a_job_outlasts_an_outage(modal_cloud, backend, monkeypatch):
     backend.submit(launch(TRAINS))
     folder, batches = running(modal_cloud.calls[0]), backend.follow(RUN)
@@ -204,6 +205,7 @@ def test_a_preempted_cluster_starts_again_and_counts_both_attempts(modal_cloud, 
     assert len(read_ledger(modal_cloud.file(RUN.path)).attempts) == 2
 
 
+@pytest.mark.soak
 def test_the_cost_cap_stops_a_job_and_counts_every_attempt(modal_cloud, backend):
     cap_usd = RESERVE_S + 10  # at a dollar a second
     for ranks_start in (True, False):
