@@ -15,7 +15,7 @@ from training_code.runs import machine
 MEASURES = {
     "small": "training:small",
     "124m": "training:full_model",
-    "step6": "training:long_rows",
+    "step6": "training:long_sequences",
     "record": "training:record",
     "startup": "startup:main",
     "orchestration": "orchestration:main",

@@ -36,7 +36,7 @@ def full_model() -> None:
     _speed("step 5 at 124M, 2 sequences of 1,024", recipe, (0,), 2, _target(1.4, 1.2))
 
 
-def long_rows() -> None:
+def long_sequences() -> None:
     _speed("step 6 at tiny scale", LONG_SEQUENCES.at_scale("tiny"), (0,), 5, _target(2, 1.7))
 
 

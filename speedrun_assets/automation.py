@@ -35,7 +35,7 @@ def schedules(catalog: Catalog, settings: Settings) -> list[dg.ScheduleDefinitio
             "nightly",
             "0 3 * * *",
             False,
-            "Trains what has changed or is unfinished.",
+            "Trains what is unfinished, or has another recipe or other data.",
         ),
         _rerun(
             catalog, settings, "weekly", "0 4 * * 0", True, "Trains again, and warns of any drift."

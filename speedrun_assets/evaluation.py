@@ -36,8 +36,8 @@ def evaluate(store: Store, run: FinishedRun, settings: Settings) -> Answer:
         return codec.read(Answer, kept)
 
     run_dir = fetch_model(store, run)
-    exam = HellaSwagQuery(rows=rows, file=str(file), from_hub=not hellaswag) if rows else None
-    answer = ask(run_dir, PROMPTS, _SAMPLING, exam)
+    query = HellaSwagQuery(rows=rows, file=str(file), from_hub=not hellaswag) if rows else None
+    answer = ask(run_dir, PROMPTS, _SAMPLING, query)
     if answer.problem is None:
         codec.write(kept, answer)
     return answer

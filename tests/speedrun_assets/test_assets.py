@@ -105,12 +105,12 @@ def test_a_damaged_trace_fails_its_own_asset_by_name(home):
 
 @pytest.mark.soak
 def test_everything_materializes_at_smoke_scale(home, tmp_path):
-    exam = tmp_path / "hellaswag.jsonl"
+    rows = tmp_path / "hellaswag.jsonl"
     row = {"activity_label": "Tea", "ctx": "She pours", "endings": list("abcd"), "label": 1}
-    exam.write_text(json.dumps(row))
+    rows.write_text(json.dumps(row))
 
     outcome = dagster(
-        "asset", "materialize", "--select", "*", home=home, SPEEDRUN_HELLASWAG=str(exam)
+        "asset", "materialize", "--select", "*", home=home, SPEEDRUN_HELLASWAG=str(rows)
     )
 
     assert outcome.code == 0, outcome.err[-5000:]

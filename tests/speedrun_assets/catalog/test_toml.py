@@ -106,7 +106,7 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         ('parent = "faster"', "", "recipes.child: parent is missing"),
         ('parent = "faster"', 'parent = "fastr"', "recipes.child: .* Did you mean 'faster'"),
         ('parent = "faster"', 'parent = "child"', "recipes.child go round in a circle"),
-        ('parent = "faster"', 'parent = "grid"', "Did you mean|Choose from: .*grid_adam_lr"),
+        ('parent = "faster"', 'parent = "grid"', "Unknown parent 'grid'.*grid_adam_lr"),
         ('parent = "faster"', "parent = faster", "line 3.*quotes"),
         ("set.steps", "steps", r"recipes.child: .*written set\.steps"),
         ("muon_lr =", "moun_lr =", "recipes.faster: .* Did you mean 'muon_lr'"),

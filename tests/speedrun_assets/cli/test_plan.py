@@ -91,7 +91,7 @@ def test_a_smaller_card_gets_smaller_micro_batches_of_the_same_recipe(home):
         ("tyler_step_3 --max-cost nan", "max_cost_usd"),
         ("tyler_step_3 --timeout 100000", "24 hours"),
         ("tyler_step_3 --resume abc", "no run to resume"),
-        ("tyler_step_3 modded_nanogpt --set muon_lr=0.001 --procs 16", "16"),
+        ("tyler_step_3 modded_nanogpt --set muon_lr=0.001 --procs 16", "1, 2, 4 or 8"),
     ],
 )
 def test_a_mistake_is_refused_before_any_job_starts(home, command, args, said):
