@@ -38,6 +38,10 @@ class Launch:
     max_cost_usd: float | None = None
     """For these jobs together, their earlier attempts included."""
     ray_dashboard: bool = False
+    carry_on: bool = False
+    """A job that diverges or runs out of memory ends alone, and the others go on."""
+    worker: str | None = None
+    """Names a warm worker, whose ranks stay up for later launches of one recipe with that name."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,9 @@ class Backend(Protocol):
     def submit(self, launch: Launch) -> bool:
         """Start jobs that outlive this process. False if another writer holds one of the runs."""
 
+    def dismiss(self, worker: str, *, wait: bool) -> None:
+        """Have a warm worker end after the job that it has, if any."""
+
     def is_live(self, run: RunId) -> bool:
         """Whether a job holds the run: queued, running or restarting."""
 
@@ -97,6 +104,9 @@ class Backend(Protocol):
 
     def cancel(self, run: RunId) -> None:
         """Have the job checkpoint and stop, and return once none of its ranks is alive."""
+
+    def job_of(self, run: RunId) -> str | None:
+        """The same for live runs that were launched together."""
 
     def link(self, run: RunId) -> str | None:
         """A web page about the job."""

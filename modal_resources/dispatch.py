@@ -9,8 +9,15 @@ from modal_resources.runs import Run, Runs
 from training_code.errors import SpeedrunError
 from training_code.runs import layout
 from training_code.runs.layout import RunId
+from training_code.runs.results import Ending
 
 _QUEUE_POLL_S = 10.0
+
+
+class NoResultError(SpeedrunError):
+    def __init__(self, message: str, ending: Ending) -> None:
+        super().__init__(message)
+        self.ending = ending
 
 
 def live_runs(backend: Backend) -> list[Run]:
@@ -43,8 +50,13 @@ def see_through(
     reporter: Reporter,
     usd_per_s: float,
     owner: str,
+    *,
+    carry_on: bool = False,
 ) -> None:
-    """Submit `launch`, or without one attach, and return once all of `runs` have results."""
+    """Submit `launch`, or without one attach, and return once all of `runs` have results.
+
+    With `carry_on`, one that diverged or ran out of memory needs none.
+    """
     run, ours = runs[0], False
     try:
         if launch and usd_per_s:
@@ -55,7 +67,11 @@ def see_through(
         if link := backend.link(run):
             reporter.say(f"The job's page: {link}")
         for run in runs:
-            watch(backend, run, reporter)
+            try:
+                watch(backend, run, reporter)
+            except NoResultError as error:
+                if not (carry_on and error.ending.cause):
+                    raise
     except Exception:
         raise
     except BaseException:  # Ctrl-C, or Dagster's own interruption
@@ -75,12 +91,18 @@ def watch(backend: Backend, run: RunId, reporter: Reporter) -> None:
     for batch in backend.follow(run):
         for event in batch:
             reporter.event(run, event)
+    require_result(backend, run)
+
+
+def require_result(backend: Backend, run: RunId) -> None:
     runs = Runs(backend.store)
     if (opened := runs.open(run)).result is None:
-        raise SpeedrunError(
-            f"{run} has no result. {opened.problem or backend.ending(run).message}\n"
+        ending = Ending("failed", opened.problem) if opened.problem else backend.ending(run)
+        raise NoResultError(
+            f"{run} has no result. {ending.message}\n"
             f"Materializing it again {runs.outlook(run)}.\n"
-            f"What the job printed: {backend.store.locate(run.path / layout.OUTPUT)}"
+            f"What the job printed: {backend.store.locate(run.path / layout.OUTPUT)}",
+            ending,
         )
 
 

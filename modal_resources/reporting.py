@@ -20,6 +20,12 @@ class Reporter:
     def result(self, figures: Mapping[str, Any], text: str) -> None:
         """An asset's outcome, for programs and for people."""
 
+    def failure(self, asset: str, error: str) -> None:
+        """For programs. People hear of it when the command ends."""
+
+    def summary(self, text: str) -> None:
+        """Of several assets, to be shown after them all."""
+
     def wants_to_cancel(self, run: RunId, usd_per_hour: float) -> bool:
         """Asked when the client is interrupted during a cloud job. No leaves the job running."""
         return False

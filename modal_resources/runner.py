@@ -1,8 +1,10 @@
 """What the resource hands to assets: it plans runs, holds them to the cap and sees them done."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from typing import Any
 
 from modal_resources import dispatch
 from modal_resources.backend import Backend, Launch, Store
@@ -10,9 +12,10 @@ from modal_resources.hardware.choose import Hardware
 from modal_resources.hardware.gpus import Prices
 from modal_resources.home import USED_MODAL
 from modal_resources.local import LocalBackend
-from modal_resources.planning.budget import Budget, Plan, in_dollars
-from modal_resources.planning.decide import Decider, Decision
-from modal_resources.planning.estimate import Duration, estimate_duration, setup_s
+from modal_resources.planning.budget import Budget, Plan, describe, in_dollars
+from modal_resources.planning.decide import Decider
+from modal_resources.planning.estimate import setup_s
+from modal_resources.planning.planner import Planner
 from modal_resources.planning.request import (
     RunRequest,
     environment_for,
@@ -28,7 +31,6 @@ from training_code.runs.files import publish, short_hash
 from training_code.runs.fingerprint import code_of, read_code
 from training_code.runs.jobs import Job, TraceJob, TrainJob
 from training_code.runs.layout import RunId
-from training_code.runs.results import Ledger
 
 
 class Runner:
@@ -38,6 +40,7 @@ class Runner:
         """`offline` plans without asking the target, and takes its store to be empty."""
         self.settings, self.offline, self.budget = settings, offline, Budget(settings)
         self._halted_by: RunId | None = None
+        self._workers: set[str | None] = set()
 
     @functools.cached_property
     def backend(self) -> Backend:
@@ -55,7 +58,7 @@ class Runner:
     def store(self) -> Store:
         return self.backend.store
 
-    @property
+    @functools.cached_property
     def runs(self) -> Runs:
         return Runs(self.store, self.settings.target)
 
@@ -66,37 +69,31 @@ class Runner:
     def trace_cost_usd(self, recipe: Recipe, hardware: Hardware) -> float:
         return setup_s(recipe) * self.usd_per_s(hardware)
 
-    def plan(self, series: Sequence[RunRequest]) -> list[Plan]:
-        settings, runs = self.settings, None if self.offline else self.runs
-        if runs is None:
-            decisions = [Decision("start", RunId(r.asset, r.key.fingerprint)) for r in series]
-        else:
-            decider = Decider(runs, self.backend.is_live)
-            decisions = decider.decide_series(series, force=settings.force, resume=settings.resume)
-        plans, warm = [], dict[str, Duration]()
-        for request, decision in zip(series, decisions, strict=True):
-            if decision.action == "reuse":
-                plans.append(Plan(request, decision))
-                continue
-            duration = warm.get(request.key.experiment) or estimate_duration(request, runs)
-            warm[request.key.experiment] = replace(duration, setup_s=0.0)
-            ledger = runs.ledger(decision.run) if runs else Ledger()
-            usd_per_s = self.usd_per_s(request.hardware)
-            plans.append(self.budget.price(request, decision, duration, ledger, usd_per_s))
-        return plans
+    def planner(self) -> Planner:
+        runs = None if self.offline else self.runs
+        return Planner(self.budget, self.usd_per_s, runs, lambda run: self.backend.is_live(run))
 
-    def carry_out(self, plans: Sequence[Plan], reporter: Reporter) -> list[FinishedRun]:
-        """See a series through, in one launch, and return its runs in order."""
-        for plan in plans:
-            reporter.say(plan.describe())
-            for note in plan.notes:
-                reporter.say(note, warning=True)
+    def plan(self, series: Sequence[RunRequest]) -> list[Plan]:
+        return self.planner().plan(series)
+
+    def carry_out(self, plans: Sequence[Plan], reporter: Reporter, **options: Any) -> None:
+        """See runs through, in one launch, which takes `options` as its fields."""
+        for line in describe(plans):
+            reporter.say(line)
+        for note in dict.fromkeys(note for plan in plans for note in plan.notes):
+            reporter.say(note, warning=True)
         if self.settings.target == "modal":
             publish(self.settings.home_path / USED_MODAL, "")
+        carry_on = options.get("carry_on", False)
         if attached := [plan.decision.run for plan in plans if plan.decision.action == "attach"]:
-            self._follow(attached, plans[0].request.hardware, reporter)
+            self._follow(attached, plans[0].request.hardware, reporter, carry_on=carry_on)
         if due := [plan for plan in plans if plan.decision.launches]:
-            self._launch(self._series(due, reporter), reporter)
+            self._launch(replace(self._series(due, reporter), **options), reporter)
+
+    def results(self, plans: Sequence[Plan]) -> list[FinishedRun]:
+        """Of plans that have been carried out. Raises with the reason if one has none."""
+        for plan in plans:
+            dispatch.require_result(self.backend, plan.decision.run)
         return [self.runs.require_finished(plan.decision.run) for plan in plans]
 
     def trace(self, of: FinishedRun, reporter: Reporter) -> None:
@@ -155,30 +152,40 @@ class Runner:
                 "Materialize again, without it if need be."
             )
         runs, usd_per_s = [job.run for job in launch.jobs], self.usd_per_s(launch.hardware)
-        if usd_per_s:
+        if usd_per_s and not (launch.worker and launch.worker in self._workers):
             dispatch.await_turn(self.backend, runs, self.settings.max_cloud_jobs, reporter)
+        self._workers.add(launch.worker)
         # A job takes the code as it is now, and its fingerprint was made when the command began.
         families = {job.recipe.kind for job in launch.jobs if isinstance(job, TrainJob)}
         if any(read_code(family) != code_of(family) for family in families):
             raise SpeedrunError(
                 f"The training code has changed since {runs[0]} was planned. Materialize it again."
             )
+        cap_usd = min(self.budget.left_usd, launch.max_cost_usd or math.inf)
         launch = replace(
             launch,
             timeout_s=self.settings.timeout_s,
             ray_dashboard=self.settings.ray_dashboard,
             usd_per_s=usd_per_s,
-            max_cost_usd=self.budget.left_usd if usd_per_s else None,
+            max_cost_usd=cap_usd if usd_per_s else None,
         )
-        self._follow(runs, launch.hardware, reporter, launch)
+        self._follow(runs, launch.hardware, reporter, launch, carry_on=launch.carry_on)
 
     def _follow(
-        self, runs: list[RunId], on: Hardware, reporter: Reporter, launch: Launch | None = None
+        self,
+        runs: list[RunId],
+        on: Hardware,
+        reporter: Reporter,
+        launch: Launch | None = None,
+        *,
+        carry_on: bool = False,
     ) -> None:
         """Counts a paid job towards the cap. If it is cancelled or fails, no other follows it."""
         usd_per_s, owner = self.usd_per_s(on), self.settings.chosen_owner
         try:
-            dispatch.see_through(self.backend, runs, launch, reporter, usd_per_s, owner)
+            dispatch.see_through(
+                self.backend, runs, launch, reporter, usd_per_s, owner, carry_on=carry_on
+            )
         except SpeedrunError:
             self._halted_by = runs[0] if usd_per_s else None
             raise

@@ -1,5 +1,6 @@
 """The runs that a store holds, on either target."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -44,7 +45,7 @@ class FinishedRun:
     job: Job
     result: TrainResult
 
-    @property
+    @functools.cached_property
     def key(self) -> RunKey:
         return RunKey.of(self.job)
 
@@ -57,6 +58,7 @@ class Runs:
     def __init__(self, store: Store, target: Target | None = None) -> None:
         """With `target`, listings leave out the copies of runs that were made on the other."""
         self.store, self._target = store, target
+        self._finished: dict[RunId, Run] = {}
 
     def ids(self, asset: str | None = None) -> list[RunId]:
         assets = [asset] if asset else self._folders(layout.RUNS)
@@ -65,11 +67,16 @@ class Runs:
 
     def open(self, run: RunId) -> Run:
         """A damaged record is reported in `problem`. One in a newer format raises."""
+        if run in self._finished:  # its records never change again
+            return self._finished[run]
         try:
             job = self._read(Job, run.path / layout.JOB)
-            return Run(run, job, self._read(Result, run.path / layout.RESULT))
+            opened = Run(run, job, self._read(Result, run.path / layout.RESULT))
         except codec.DamagedError as error:
             return Run(run, problem=str(error))
+        if opened.job and opened.result:
+            self._finished[run] = opened
+        return opened
 
     def all(self, asset: str | None = None) -> list[Run]:
         """For listings, where one unreadable run must not hide the others."""

@@ -72,7 +72,9 @@ class Settings:
     owner: str | None = _setting(
         None, "Whose runs these are. Default: USER, and on Modal USER@HOST.", flag=None
     )
-    gpu: str | None = _setting(None, "Type and count per node, such as H100:8.")
+    gpu: str | None = _setting(
+        None, "Type and count per node, such as H100:8. Or cheapest, or fastest."
+    )
     procs: int | None = _setting(None, "Ranks on each node.", least=1)
     nodes: int = _setting(1, "Machines. Locally, groups of processes.", least=1, most=MAX_NODES)
     launcher: Launcher = _setting("torchrun", "What starts the ranks: torchrun or ray.")

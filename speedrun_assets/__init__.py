@@ -1,4 +1,7 @@
-"""What exists: the Dagster assets and the command line. Dagster loads `defs` from here."""
+"""What exists: the Dagster assets and the command line. Dagster loads `defs` from here.
+
+`results` and `curves` give the runs to pandas.
+"""
 
 import functools
 from typing import Any
@@ -7,6 +10,10 @@ from typing import Any
 # Built on demand, so that the command line starts without Dagster and can report a bad setting.
 @functools.cache
 def __getattr__(name: str) -> Any:
+    if name in ("results", "curves"):
+        from speedrun_assets import listing
+
+        return getattr(listing, name)
     if name != "defs":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from modal_resources.settings import Settings
@@ -19,4 +26,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return ["defs"]
+    return ["curves", "defs", "results"]

@@ -7,23 +7,15 @@ import dagster as dg
 
 from modal_resources.planning.request import Trainable
 from modal_resources.settings import Settings
-from speedrun_assets.catalog import LEADERBOARD, SHARDS, Catalog, data_of
+from speedrun_assets.catalog import JOBS, LEADERBOARD, SHARDS, Catalog, data_of
 
 _HISTORY = 100
 
 
 def jobs() -> list[Any]:
-    shards = dg.AssetSelection.assets(SHARDS)
     return [
-        dg.define_asset_job(
-            "ladder", shards | dg.AssetSelection.groups("ladder"), description="All six steps."
-        ),
-        dg.define_asset_job(
-            "record",
-            shards | dg.AssetSelection.assets("modded_nanogpt"),
-            description="The modded-nanogpt record.",
-        ),
-        dg.define_asset_job("everything", description="Every asset, if that is within the cap."),
+        dg.define_asset_job(name, selection, description=description)
+        for name, (selection, description) in JOBS.items()
     ]
 
 

@@ -5,9 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-import dagster as dg
-
-from modal_resources.planning.budget import Plan
 from modal_resources.planning.request import Trainable
 from modal_resources.runs import FinishedRun, Runs
 from speedrun_assets.reports.figures import aims_at_target
@@ -31,10 +28,10 @@ class Finding:
     description: str
 
 
-Check = Callable[[FinishedRun, Trainable, Runs], Finding]
+Check = Callable[[FinishedRun, Trainable | None, Runs], Finding]
 
 
-def loss_fell(run: FinishedRun, trainable: Trainable, runs: Runs) -> Finding:
+def loss_fell(run: FinishedRun, trainable: Trainable | None, runs: Runs) -> Finding:
     """The validation loss is finite, and ends below where it began."""
     losses = [point.val_loss for point in run.result.curve]
     if len(losses) < 2:
@@ -43,7 +40,7 @@ def loss_fell(run: FinishedRun, trainable: Trainable, runs: Runs) -> Finding:
     return Finding(fell, f"The validation loss went from {losses[0]:.4f} to {losses[-1]:.4f}.")
 
 
-def checkpoint_loads(run: FinishedRun, trainable: Trainable, runs: Runs) -> Finding:
+def checkpoint_loads(run: FinishedRun, trainable: Trainable | None, runs: Runs) -> Finding:
     """The saved weights are unaltered, and gave the recorded loss when the job loaded them."""
     recorded, reloaded = run.result.final.val_loss, run.result.reloaded_val_loss
     if reloaded is None:
@@ -56,7 +53,7 @@ def checkpoint_loads(run: FinishedRun, trainable: Trainable, runs: Runs) -> Find
     )
 
 
-def matches_published(run: FinishedRun, trainable: Trainable, runs: Runs) -> Finding:
+def matches_published(run: FinishedRun, trainable: Trainable | None, runs: Runs) -> Finding:
     """A full-scale FineWeb run follows the published curve, and ends within 0.01 of it."""
     assert (
         isinstance(trainable, Experiment) and trainable.published and isinstance(run.job, TrainJob)
@@ -90,16 +87,14 @@ def require_sound(run: FinishedRun, trainable: Trainable, runs: Runs) -> None:
             raise SpeedrunError(f"{run.id} fails the check {check.__name__}. {finding.description}")
 
 
-def checks_for(trainable: Trainable) -> tuple[Check, ...]:
+def checks_for(trainable: Trainable | None) -> tuple[Check, ...]:
     published = isinstance(trainable, Experiment) and trainable.published
     return (*FOR_EVERY_RUN, matches_published) if published else FOR_EVERY_RUN
 
 
-def run_checks(
-    checks: Sequence[Check], plans: Sequence[Plan], series: Sequence[FinishedRun], runs: Runs
-) -> list[dg.AssetCheckResult]:
-    cases = [(run, plan.request.trainable) for plan, run in zip(plans, series, strict=True)]
-    return [check_result(check, [check(*case, runs) for case in cases]) for check in checks]
+def verdicts(run: FinishedRun, trainable: Trainable | None, runs: Runs) -> dict[str, bool | None]:
+    """By each check's name: whether it passes, or None if it does not apply."""
+    return {check.__name__: check(run, trainable, runs).passed for check in checks_for(trainable)}
 
 
 def files_intact(data: Dataset, runs: Runs) -> Finding:
@@ -127,24 +122,3 @@ def drift(run: FinishedRun, history: Sequence[FinishedRun]) -> list[str]:
     if abs(final.val_loss - loss) > DRIFT_LOSS:
         found.append(f"The loss drifted to {final.val_loss:.4f} from {loss:.4f}.")
     return found
-
-
-def check_spec(check: Callable[..., Finding], asset: str) -> dg.AssetCheckSpec:
-    """Missing a published figure is a result. Any other failure stops what is downstream."""
-    blocking = check is not matches_published
-    return dg.AssetCheckSpec(
-        check.__name__, asset=asset, description=check.__doc__, blocking=blocking
-    )
-
-
-def check_result(check: Callable[..., Finding], findings: Sequence[Finding]) -> dg.AssetCheckResult:
-    """The worst of a series' findings."""
-    worst = min(findings, key=lambda finding: (False, None, True).index(finding.passed))
-    applies = worst.passed is not None
-    return dg.AssetCheckResult(
-        check_name=check.__name__,
-        passed=bool(worst.passed),
-        severity=dg.AssetCheckSeverity.ERROR if applies else dg.AssetCheckSeverity.WARN,
-        description=worst.description if applies else f"Does not apply: {worst.description}",
-        metadata={"applies": applies},
-    )

@@ -10,6 +10,7 @@ from speedrun_assets.assets.comparison import comparison_asset
 from speedrun_assets.assets.data import data_asset, materialize_unselected
 from speedrun_assets.assets.evaluation import eval_asset
 from speedrun_assets.assets.leaderboard import leaderboard_asset
+from speedrun_assets.assets.search import search_asset
 from speedrun_assets.assets.session import AssetSession
 from speedrun_assets.assets.traces import traces_asset
 from speedrun_assets.assets.training import training_asset
@@ -40,6 +41,7 @@ def build_definitions(
             *(traces_asset(name, of) for name, of in catalog.traces.items()),
             *(eval_asset(name, of) for name, of in catalog.evals.items()),
             *(comparison_asset(comparison, catalog) for comparison in catalog.comparisons.values()),
+            *map(search_asset, catalog.searches.values()),
             leaderboard_asset(catalog),
         ],
         jobs=automation.jobs(),

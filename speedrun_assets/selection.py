@@ -1,16 +1,23 @@
 """What the selected assets ask for and would cost, worked out once before anything starts."""
 
+import copy
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
-from modal_resources.planning.budget import Plan
+from modal_resources.planning.alternatives import Alternative, alternatives, criterion
+from modal_resources.planning.budget import OverCapError, Plan
+from modal_resources.planning.planner import Planner
 from modal_resources.planning.request import RunRequest, resolve, share_a_machine
 from modal_resources.runner import Runner
 from modal_resources.runs import FinishedRun
+from modal_resources.settings import Settings
 from speedrun_assets.catalog import Catalog
 from speedrun_assets.catalog.toml import Comparison
+from speedrun_assets.search.searcher import Searcher
 from training_code.errors import SpeedrunError
 from training_code.recipes.base import Recipe
 from training_code.recipes.script import Script
@@ -26,19 +33,53 @@ class Selection:
 
     @cached_property
     def requests(self) -> dict[str, list[RunRequest]]:
-        """By the name of each asset that trains."""
-        self.runner.settings.check()
-        requests = {}
-        for name in self.names:
-            if trainable := self.catalog.trainables.get(name):
-                requests[name] = resolve(trainable, self.runner.settings.for_asset(name))
-            elif comparison := self.catalog.comparisons.get(name):
-                requests[name] = self._interleaved(comparison)
-        return requests
+        """By the name of each asset that trains. A search has those that stand for its trials."""
+        return {name: self._requests(name, self.settings_for(name)) for name in chain(*self.jobs)}
 
     @cached_property
     def plans(self) -> dict[str, list[Plan]]:
-        return {name: self.runner.plan(series) for name, series in self.requests.items()}
+        planned = (self.plan_job(names, self._planner).items() for names in self.jobs)
+        return dict(chain(*planned))
+
+    @cached_property
+    def jobs(self) -> list[tuple[str, ...]]:
+        """The assets that train, by job. Those of a sweep share one, if they want one machine."""
+        catalog, settings, jobs = self.catalog, self.runner.settings, defaultdict(list)
+        settings.check()
+        for name in self.names:
+            if name in catalog.sweep_of and name not in settings.per_asset:
+                chosen = not criterion(settings) and self._requests(name, settings)[0].hardware
+                jobs[catalog.sweep_of[name], chosen].append(name)
+            elif name in {*catalog.trainables, *catalog.comparisons, *catalog.searches}:
+                jobs[name, None].append(name)
+        return list(map(tuple, jobs.values()))
+
+    def job_of(self, name: str) -> tuple[str, ...]:
+        return next((names for names in self.jobs if name in names), (name,))
+
+    @cached_property
+    def alternatives(self) -> dict[tuple[str, ...], list[Alternative]]:
+        """For each job whose GPU is ours to choose."""
+        wanted = {names: self.runner.settings.for_asset(names[0]) for names in self.jobs}
+        return {names: self._alternatives(names, s) for names, s in wanted.items() if criterion(s)}
+
+    def settings_for(self, name: str) -> Settings:
+        settings, choices = self.runner.settings.for_asset(name), self.alternatives
+        found = choices.get(self.job_of(name)) if choices else None
+        return replace(settings, gpu=found[0].gpu) if found else settings
+
+    def searcher(self, name: str, settings: Settings | None = None) -> Searcher:
+        settings = settings or self.settings_for(name)
+        return Searcher(self.catalog.searches[name], settings, self.runner)
+
+    def plan_job(
+        self, names: Sequence[str], planner: Planner, settings: Settings | None = None
+    ) -> dict[str, list[Plan]]:
+        if names[0] in self.catalog.searches:
+            return {names[0]: [self.searcher(names[0], settings).plan(planner)]}
+        requests = {n: self._requests(n, settings) if settings else self.requests[n] for n in names}
+        warm: set[str] = set()
+        return {name: planner.plan(series, warm) for name, series in requests.items()}
 
     @cached_property
     def traces_usd(self) -> dict[str, float]:
@@ -79,7 +120,10 @@ class Selection:
         """Jobs that already run count, but merely watching them is never refused."""
         if self.traces_usd or any(plan.decision.launches for plan in self.going_ahead):
             earlier_usd = sum(plan.spent_usd for plan in self.going_ahead)
-            self.runner.budget.require("The selected assets", self.cost_usd, earlier_usd)
+            try:
+                self.runner.budget.require("The selected assets", self.cost_usd, earlier_usd)
+            except OverCapError as error:
+                raise OverCapError(f"{error}{self._choice_that_fits()}") from None
 
     def finished(self, name: str) -> FinishedRun:
         """The run that the settings describe, if it is finished, or else the asset's latest."""
@@ -98,13 +142,51 @@ class Selection:
             described = [run for run in runs if run.id.fingerprint == first.key.fingerprint]
         return self.runner.runs.latest_intact(described or runs)
 
-    def _interleaved(self, comparison: Comparison) -> list[RunRequest]:
+    @cached_property
+    def _planner(self) -> Planner:
+        return self.runner.planner()
+
+    def _requests(self, name: str, settings: Settings) -> list[RunRequest]:
+        if name in self.catalog.searches:
+            return self.searcher(name, settings).corners
+        if comparison := self.catalog.comparisons.get(name):
+            return self._interleaved(comparison, settings)
+        return resolve(self.catalog.trainables[name], settings)
+
+    def _alternatives(self, names: Sequence[str], settings: Settings) -> list[Alternative]:
+        def plan(gpu: str) -> list[Plan]:
+            plans = [
+                *chain(*self.plan_job(names, self._planner, replace(settings, gpu=gpu)).values())
+            ]
+            for script in (p.request.work for p in plans if isinstance(p.request.work, Script)):
+                raise SpeedrunError(
+                    f"{script.name} is a script, whose time on other GPUs is not known. "
+                    "Name a GPU, or leave out --gpu."
+                )
+            return plans
+
+        return alternatives(settings, plan)
+
+    def _choice_that_fits(self) -> str:
+        """To end a refusal with, if the cheapest machines are within the cap."""
+        runner = copy.copy(self.runner)
+        runner.settings = replace(runner.settings, gpu="cheapest")
+        cheapest = Selection(self.catalog, runner, self.names)
+        with suppress(SpeedrunError):
+            earlier_usd = sum(plan.spent_usd for plan in cheapest.going_ahead)
+            runner.budget.require("", cheapest.cost_usd, earlier_usd)
+            gpus = {found[0].gpu for found in cheapest.alternatives.values()}
+            if gpus and not cheapest.refusals:
+                gpu = gpus.pop() if len(gpus) == 1 else "cheapest"
+                return f" With --gpu {gpu} it fits, at about ${cheapest.cost_usd:.2f}."
+        return ""
+
+    def _interleaved(self, comparison: Comparison, settings: Settings) -> list[RunRequest]:
         """A, B, A, B, with seeds of the series' own.
 
         The seeds follow from both sides and from the count. So a changed side or a longer series
         is a whole new series, and never borrows runs from another day's machine.
         """
-        settings = self.runner.settings
         if settings.resume:
             raise SpeedrunError("A comparison continues by itself. Leave out --resume.")
         sides = [self.catalog.trainables[n] for n in (comparison.baseline, comparison.candidate)]
@@ -117,4 +199,5 @@ class Selection:
         count = settings.runs if settings.runs > 1 else comparison.runs
         drawn = short_hash([*(request.key.fingerprint for request in pair), count])
         first = 1000 * (1 + int(drawn, 16) % 10**6)
-        return [replace(pair[i % 2], seed=first + i, seed_is_drawn=True) for i in range(2 * count)]
+        pair = [replace(side, seed_is_drawn=True, part_of=comparison.name) for side in pair]
+        return [replace(pair[i % 2], seed=first + i) for i in range(2 * count)]

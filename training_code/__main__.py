@@ -5,10 +5,11 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 
-from training_code.engine import failures
+from training_code.engine import failures, job_queue
 from training_code.errors import SpeedrunError, explain
 from training_code.runs import codec, layout, machine
 from training_code.runs.jobs import Job, ScriptJob, TraceJob, TrainJob
@@ -19,12 +20,15 @@ _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
 def main(specs: list[str]) -> None:
-    if not specs:
+    """Without specs it is a warm worker, which trains recipes as its supervisor queues them."""
+    if not specs and job_queue.FOLDER not in os.environ:
         raise SpeedrunError("No job was given. Run: torchrun -m training_code JOB.json")
     jobs = [_open(Path(spec).absolute()) for spec in specs]
     if os.environ.get("SPEEDRUN_DEVICE") == "cuda":
         machine.start_cuda()
-    if all(isinstance(job, ScriptJob) for job, _ in jobs):
+    if not jobs:
+        _run_recipes(map(_open, job_queue.specs()))
+    elif all(isinstance(job, ScriptJob) for job, _ in jobs):
         _run_scripts(jobs)
     else:
         _run_recipes(jobs)
@@ -49,7 +53,7 @@ def _run_scripts(jobs: list[tuple[Job, Path]]) -> None:
         _record(run_script(job, home), home / job.run.path)
 
 
-def _run_recipes(jobs: list[tuple[Job, Path]]) -> None:
+def _run_recipes(jobs: Iterable[tuple[Job, Path]]) -> None:
     import torch
     import torch.distributed as dist
 

@@ -4,6 +4,8 @@ import difflib
 import errno
 from collections.abc import Iterable
 
+DIVERGED = "Training diverged"
+
 
 class SpeedrunError(Exception):
     """Something the user can fix. The message names the cause, then the remedy."""
@@ -21,14 +23,17 @@ class PassingError(UnavailableError):
         self.asked_wait_s = asked_wait_s
 
 
-def unknown(what: str, name: str, known: Iterable[str]) -> SpeedrunError:
-    """The error for a name that does not exist, suggesting the nearest one that does."""
+def unknown(what: str, name: str, known: Iterable[str], listed: int = 40) -> SpeedrunError:
+    """The error for a name that does not exist, suggesting the nearest that do."""
     names = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     hint = f" Did you mean {names[nearest[0]]!r}?" if nearest else ""
-    return SpeedrunError(
-        f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(names.values())}."
-    )
+    if len(names) <= listed:
+        choices = f"Choose from: {', '.join(names.values())}."
+    else:
+        near = difflib.get_close_matches(name.lower(), names, n=4, cutoff=0)
+        choices = f"The nearest of {len(names)} are: {', '.join(names[key] for key in near)}."
+    return SpeedrunError(f"Unknown {what} {name!r}.{hint} {choices}")
 
 
 def explain(error: BaseException) -> str:

@@ -14,7 +14,7 @@ from modal_resources.cloud import calls, compile_cache, container, data, functio
 from modal_resources.cloud.calls import Call
 from modal_resources.cloud.faults import patient, translated
 from modal_resources.cloud.notes import SharedNotes
-from modal_resources.cloud.relay import Listener, has_passed
+from modal_resources.cloud.relay import Listener, ModalInbox, has_passed
 from modal_resources.cloud.store import ModalStore
 from modal_resources.home import DOWNLOADS
 from modal_resources.supervisor.protocol import RESERVE_S, STOPPED
@@ -50,6 +50,7 @@ class ModalBackend:
         wait_out(translated()(lambda: modal.Client.from_env().hello()), _SIGN_IN_TRIES)
         self._home, self._own_folder = home, slug(owner)
         self._shared = SharedNotes()
+        self._inboxes: dict[str, ModalInbox] = {}
         self.store = ModalStore(home / DOWNLOADS, self._shared)
 
     def prepare(self, source: Source, need: Need, on_progress: OnProgress) -> Dataset:
@@ -63,15 +64,29 @@ class ModalBackend:
         runs = [job.run for job in launch.jobs]
         if any(map(self.is_live, runs)):
             return False
+        if call := self._worker(launch.worker):
+            if not (
+                calls.claim(self._shared, str(runs[0]), call.ticket) and self._open_runs(launch)
+            ):
+                return False
+            if self._inbox(call).post(launch.jobs[0]):
+                return True
+            call.wait(lambda _: None)  # it has just closed, and holds its claims until it ends
         with translated(), tempfile.TemporaryDirectory() as scratch:
             call = calls.start(
                 self._shared,
                 *functions.for_launch(launch, Path(scratch)),
                 codec.dumps(launch),
-                claims=[str(run) for run in runs],
+                claims=[*map(str, runs), *filter(None, [launch.worker])],
                 last_check=lambda: self._open_runs(launch),
             )
         return call is not None
+
+    def dismiss(self, worker: str, *, wait: bool) -> None:
+        if call := self._worker(worker):
+            self._inbox(call).post(None)
+            if wait:
+                call.wait(lambda _: None)
 
     @patient
     def is_live(self, run: RunId) -> bool:
@@ -116,6 +131,10 @@ class ModalBackend:
                 ending = {run.path / layout.ENDING: codec.dumps(STOPPED).encode()}
                 self.store.upload(layout.RUNS, ending)
 
+    def job_of(self, run: RunId) -> str | None:
+        call = self._call(run)
+        return call.ticket.id if call else None
+
     def link(self, run: RunId) -> str | None:
         call = self._call(run)
         return call.ticket.page if call else None
@@ -136,6 +155,13 @@ class ModalBackend:
     def _call(self, run: RunId) -> Call | None:
         return calls.holder(self._shared, str(run))
 
+    def _worker(self, name: str | None) -> Call | None:
+        call = calls.holder(self._shared, name) if name else None
+        return call if call and patient(call.poll)() is None else None
+
+    def _inbox(self, call: Call) -> ModalInbox:
+        return self._inboxes.setdefault(call.ticket.id, ModalInbox(call.notes))
+
     def _holds(self, call: Call | None, run: RunId) -> bool:
         if call is None or call.poll():
             return False
@@ -147,7 +173,7 @@ class ModalBackend:
         try:
             result = codec.loads(Result, self.store.read(path), self.store.locate(path))
         except FileNotFoundError:
-            return False
+            return self.store.exists(run.path / layout.ENDING)  # it was given up
         arrived = {str(e.path): e.size for e in self.store.files(result.hashes).values()}
         return arrived == {path: file.size for path, file in result.files.items()}
 

@@ -179,7 +179,7 @@ def _claim_all(
     held = False
     try:
         # In one order, so that of two clients that want the same names, one gets them all.
-        held = all(_claim(shared, name, call.ticket) for name in sorted(names)) and last_check()
+        held = all(claim(shared, name, call.ticket) for name in sorted(names)) and last_check()
     finally:
         if not held:
             call.notes.settle("call", _ABANDONED)
@@ -187,7 +187,7 @@ def _claim_all(
 
 
 @patient
-def _claim(shared: SharedNotes, name: str, ticket: Ticket) -> bool:
+def claim(shared: SharedNotes, name: str, ticket: Ticket) -> bool:
     """A Dict cannot swap a note atomically, so each claim takes the next number."""
     earlier, note = _claims(shared, name), codec.dumps(ticket)
     if earlier and earlier[-1].poll() is None:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -20,7 +20,7 @@ from modal_resources.cloud.calls import POLL_S, answer
 from modal_resources.cloud.compile_cache import CompileCache
 from modal_resources.cloud.faults import patient
 from modal_resources.cloud.notes import SharedNotes
-from modal_resources.cloud.relay import Relay
+from modal_resources.cloud.relay import ModalInbox, Relay
 from modal_resources.cloud.store import ModalStore
 from modal_resources.supervisor import RAY_DASHBOARD_PORT, Node, supervise
 from training_code.data import hashes, sources
@@ -29,6 +29,7 @@ from training_code.errors import SpeedrunError, UnavailableError
 from training_code.runs import codec, layout, telemetry
 from training_code.runs.events import EventWriter
 from training_code.runs.files import publish, short_hash
+from training_code.runs.layout import RunId
 from training_code.runs.results import Result
 
 DATA_CACHE = layout.DATA / hashes.CACHE
@@ -92,6 +93,13 @@ def _train(notes: SharedNotes, launch: Launch) -> str:
     _divide_threads(launch.hardware.procs)
     cache = CompileCache(home, launch.jobs[0].owner)
     cache.restore()
+
+    def move_on(run: RunId) -> None:
+        if launch.worker:  # its client waits for this result, and the ranks for that client
+            _commit(layout.RUNS)
+            _remember_hashes([run], home)
+        relay.move_on(run)
+
     try:
         with relay.running(), _ray_dashboard(launch, node, home) as node:
             supervise(
@@ -99,7 +107,8 @@ def _train(notes: SharedNotes, launch: Launch) -> str:
                 home,
                 node,
                 stop_requested=relay.stop_requested.is_set,
-                on_result=relay.move_on,
+                on_done=move_on,
+                inbox=ModalInbox(notes, relay) if launch.worker else None,
                 cache=cache.folder,
                 poll_s=POLL_S / 2,
             )
@@ -111,10 +120,7 @@ def _train(notes: SharedNotes, launch: Launch) -> str:
             _commit(layout.RUNS)
     if node.rank == 0:
         _await_commits(node)
-        # It only saves a download, which is not worth holding GPUs through a rate limit.
-        remembering = threading.Thread(target=_remember_hashes, args=(launch, home), daemon=True)
-        remembering.start()
-        remembering.join(_REMEMBER_S)
+        _remember_hashes([job.run for job in launch.jobs], home).join(_REMEMBER_S)
     return ""
 
 
@@ -185,11 +191,18 @@ def _await_commits(node: Node) -> None:
             time.sleep(POLL_S / 10)
 
 
-def _remember_hashes(launch: Launch, home: Path) -> None:
-    for job in launch.jobs:
-        with suppress(FileNotFoundError, SpeedrunError):
-            result = codec.read(Result, home / job.run.path / layout.RESULT)
-            ModalStore(home, SharedNotes()).remember_hashes(result.hashes)
+def _remember_hashes(runs: Sequence[RunId], home: Path) -> threading.Thread:
+    """It only saves a download, which is not worth holding GPUs through a rate limit."""
+
+    def remember() -> None:
+        for run in runs:
+            with suppress(FileNotFoundError, SpeedrunError):
+                result = codec.read(Result, home / run.path / layout.RESULT)
+                ModalStore(home, SharedNotes()).remember_hashes(result.hashes)
+
+    thread = threading.Thread(target=remember, daemon=True)
+    thread.start()
+    return thread
 
 
 def _prepare(notes: SharedNotes, request: DataRequest) -> str:

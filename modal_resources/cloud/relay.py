@@ -1,7 +1,7 @@
-"""Events, from a container to any number of clients, faster than a volume would carry them.
+"""What passes between a running container and its clients, faster than a volume would carry it.
 
-The container keeps the end of each run's stream in one note. A client reads that note, and turns
-to the file on the volume for whatever came before it.
+The container keeps the end of each run's events in one note. A client reads that note, and turns
+to the file on the volume for whatever came before it. A warm worker's jobs go the other way.
 """
 
 import os
@@ -13,19 +13,21 @@ from pathlib import Path
 from modal_resources.backend import Store
 from modal_resources.cloud.calls import POLL_S
 from modal_resources.cloud.notes import SharedNotes
-from training_code.errors import SpeedrunError
-from training_code.runs import events, layout
+from training_code.errors import SpeedrunError, UnavailableError
+from training_code.runs import codec, events, layout
 from training_code.runs.events import Event
+from training_code.runs.jobs import Job
 from training_code.runs.layout import RunId
 
 TAIL_BYTES = 2**16
+_CLOSED = "closed"
 
 
 class Relay:
     """The container's end. It has a thread, so that a slow API never delays the cost cap."""
 
     def __init__(self, notes: SharedNotes, home: Path, runs: Sequence[RunId]) -> None:
-        self._notes, self._home, self._runs = notes, home, runs
+        self._notes, self._home, self._runs = notes, home, list(runs)
         self._sent: dict[str, str] = {}
         self._passed: list[RunId] = []
         self.stop_requested = threading.Event()
@@ -33,8 +35,11 @@ class Relay:
         """The error with which another node has left the cluster."""
 
     def move_on(self, run: RunId) -> None:
-        """The run has its result, and the call goes on to the next."""
+        """The run is done, and the call goes on to the next."""
         self._passed.append(run)
+
+    def follow(self, run: RunId) -> None:
+        self._runs.append(run)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -52,8 +57,9 @@ class Relay:
             ended.set()
 
     def _exchange(self) -> None:
-        news = {f"passed/{run}": "yes" for run in self._passed}
-        news |= {f"events/{run}": self._tail(run) for run in self._runs}
+        passed = set(self._passed)
+        news = {f"passed/{run}": "yes" for run in passed}
+        news |= {f"events/{run}": self._tail(run) for run in self._runs[:] if run not in passed}
         with suppress(SpeedrunError):  # the next round tries again
             if self._notes.get("stop"):
                 self.stop_requested.set()
@@ -73,6 +79,40 @@ class Relay:
 
 def has_passed(notes: SharedNotes, run: RunId) -> bool:
     return notes.get(f"passed/{run}") is not None
+
+
+class ModalInbox:
+    """A warm worker's further jobs, in numbered notes. Either end may close it, by the next note.
+
+    A container that starts again after a preemption finds them all again.
+    """
+
+    closed = False
+
+    def __init__(self, notes: SharedNotes, relay: Relay | None = None) -> None:
+        self._notes, self._relay, self._number = notes / "job", relay, 0
+
+    def post(self, job: Job | None) -> bool:
+        """None closes it. False if it was closed already."""
+        note = codec.dumps(job) if job else _CLOSED
+        while (standing := self._notes.settle(str(self._number), note)) != _CLOSED:
+            self._number += 1
+            if standing == note:
+                return True
+        return False
+
+    def take(self, *, last_call: bool) -> Job | None:
+        key, note = str(self._number), None
+        with suppress(UnavailableError):
+            note = self._notes.settle(key, _CLOSED) if last_call else self._notes.get(key)
+        if note is None or note == _CLOSED:
+            self.closed = last_call or note == _CLOSED
+            return None
+        self._number += 1
+        job = codec.loads(Job, note, "The client's message")
+        if self._relay:
+            self._relay.follow(job.run)
+        return job
 
 
 class Listener:

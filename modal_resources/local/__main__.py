@@ -17,6 +17,7 @@ from pathlib import Path
 from modal_resources.backend import Launch
 from modal_resources.local import locks
 from modal_resources.local.backend import LAUNCH, POLL_S
+from modal_resources.local.inbox import LocalInbox
 from modal_resources.local.locks import Footprint, RunLock
 from modal_resources.supervisor import Node, supervise
 from modal_resources.supervisor.accounting import Accounting
@@ -26,8 +27,8 @@ from training_code.runs.events import EventWriter
 from training_code.runs.layout import RunId
 
 
-def run_nodes(launch: Launch, home: Path, held: dict[RunId, int]) -> None:
-    terminated = threading.Event()
+def run_nodes(launch: Launch, footprint: Footprint, held: dict[RunId, int]) -> None:
+    home, terminated = footprint.home, threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     followers: list[Future[None]] = []
 
@@ -43,10 +44,11 @@ def run_nodes(launch: Launch, home: Path, held: dict[RunId, int]) -> None:
         Accounting(launch, home, release).close(STOPPED)
         return
     node = Node(addresses=("127.0.0.1",) * launch.hardware.nodes)
+    inbox = LocalInbox(launch.worker, footprint, held) if launch.worker else None
     with ThreadPoolExecutor(launch.hardware.nodes) as pool:
         for rank in range(1, launch.hardware.nodes):
             followers.append(pool.submit(supervise, launch, home, replace(node, rank=rank)))
-        supervise(launch, home, node, stop_requested=stop_requested, on_result=release)
+        supervise(launch, home, node, stop_requested=stop_requested, on_done=release, inbox=inbox)
 
 
 def wait_for_cores(launch: Launch, home: Path, stop_requested: Callable[[], bool]) -> bool:
@@ -67,10 +69,11 @@ def main(home: str, name: str, *descriptors: str) -> None:
     tempfile.tempdir = str(Path.cwd())  # the footprint's folder, which goes even after a kill
     launch = codec.read(Launch, Path(LAUNCH))
     held = {job.run: int(lock) for job, lock in zip(launch.jobs, descriptors, strict=True)}
+    footprint = Footprint(Path(home), name)
     try:
-        run_nodes(launch, Path(home), held)
+        run_nodes(launch, footprint, held)
     finally:
-        Footprint(Path(home), name).erase()
+        footprint.erase()
         for descriptor in held.values():
             os.ftruncate(descriptor, 0)
 

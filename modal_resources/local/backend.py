@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 
 from modal_resources.backend import Launch
 from modal_resources.home import CACHE, DOWNLOADS
+from modal_resources.local import inbox
 from modal_resources.local.locks import Footprint, RunLock
 from modal_resources.local.store import LocalStore
 from modal_resources.supervisor.launchers import CODE_ROOT, python_path
@@ -49,6 +50,8 @@ class LocalBackend:
         _check_secrets(launch)
         footprint = Footprint(self.home, uuid.uuid4().hex)
         try:
+            if self._hand_over(launch):
+                return True
             with ExitStack() as stack:
                 held = {}
                 # In one order, so that of two clients that want the same runs, one gets them all.
@@ -67,12 +70,33 @@ class LocalBackend:
             ) from error
         return True
 
-    def _detach(self, launch: Launch, footprint: Footprint, locks: list[int]) -> None:
+    def dismiss(self, worker: str, *, wait: bool) -> None:
+        with inbox.calling(self.home, worker) as caller:
+            if caller:
+                caller.dismiss(wait=wait)
+
+    def _hand_over(self, launch: Launch) -> bool:
+        """To the launch's warm worker, if it is up and still takes jobs."""
+        run = launch.jobs[0].run
+        with inbox.calling(self.home, launch.worker) as caller:
+            lock = RunLock(self.home, run).acquire(caller.footprint) if caller else None
+            if caller is None or lock is None:
+                return False
+            try:
+                self._open_runs(launch)
+                return caller.hand_over(run, lock)
+            finally:
+                os.close(lock)
+
+    def _open_runs(self, launch: Launch) -> None:
         for job in launch.jobs:
             folder = self.home / job.run.path
             if not (folder / layout.RESULT).exists():
                 (folder / layout.ENDING).unlink(missing_ok=True)
                 codec.write(folder / layout.JOB, job)
+
+    def _detach(self, launch: Launch, footprint: Footprint, locks: list[int]) -> None:
+        self._open_runs(launch)
         # The job runs a copy of the code, so that edits made while it waits do not reach it.
         scratch = footprint.scratch
         scratch.mkdir(mode=0o700)
@@ -133,6 +157,9 @@ class LocalBackend:
             if time.monotonic() > deadline:
                 lock.evict()
             time.sleep(POLL_S)
+
+    def job_of(self, run: RunId) -> str | None:
+        return RunLock(self.home, run).path.read_text(errors="replace")
 
     def link(self, run: RunId) -> str | None:
         return None

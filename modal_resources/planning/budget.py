@@ -1,5 +1,6 @@
 """What a run will cost, and whether it may be launched."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from modal_resources.planning.decide import Decision
@@ -25,19 +26,44 @@ class Plan:
     basis: str = "nothing to run"
     refusal: str | None = None
     """Why launching it would be a waste."""
+    compile_s: float = 0.0
+    """Of `seconds`."""
 
     @property
     def notes(self) -> tuple[str, ...]:
         return (*self.request.notes, *self.decision.notes)
 
-    def describe(self) -> str:
-        decision, cost = self.decision, in_dollars(self.cost_usd)
-        if not decision.launches:
-            return f"{decision.run}: {decision.action}."
-        verb = f"resume from step {decision.from_step}" if decision.from_step else "start"
-        if self.seconds is not None:
-            cost = f"about {self.seconds / 60:.1f} min, {cost}, going by {self.basis}"
-        return f"{decision.run}: {verb} on {self.request.hardware}; {cost}."
+
+def describe(series: Sequence[Plan]) -> list[str]:
+    """A line for each action, which sums up the runs that share it."""
+    actions = dict.fromkeys(plan.decision.action for plan in series)
+    return [_in_words([p for p in series if p.decision.action == action]) for action in actions]
+
+
+def total_s(plans: Sequence[Plan]) -> float | None:
+    known = [plan.seconds for plan in plans if plan.seconds is not None]
+    return sum(known) if len(known) == len(plans) else None
+
+
+def _in_words(plans: Sequence[Plan]) -> str:
+    first, decision = plans[0], plans[0].decision
+    what = str(decision.run)
+    if len(plans) > 1:
+        assets = list(dict.fromkeys(plan.request.asset for plan in plans))
+        named = " and ".join(assets) if len(assets) < 3 else f"{assets[0]} to {assets[-1]}"
+        what = f"{named}, {len(plans)} runs"
+    if not decision.launches:
+        return f"{what}: {decision.action}."
+    verb, cost = decision.action, in_dollars(sum(plan.cost_usd for plan in plans))
+    if decision.from_step and len(plans) == 1:
+        verb = f"resume from step {decision.from_step}"
+    if (seconds := total_s(plans)) is not None:
+        cost = f"about {seconds / 60:.1f} min, {cost}, going by {first.basis}"
+    return f"{what}: {verb} on {first.request.hardware}; {cost}."
+
+
+class OverCapError(SpeedrunError):
+    pass
 
 
 @dataclass
@@ -63,9 +89,8 @@ class Budget:
         if not isinstance(work, Script):
             done = work.tokens_after(decision.from_step) / work.tokens_after(work.steps)
             seconds = seconds and duration.setup_s + seconds * (1 - done)
-        elif (
-            decision.launches
-        ):  # it starts over, so it needs longer than an attempt that fell short
+        elif decision.launches:
+            # It starts over, so it needs longer than an attempt that fell short.
             last_s = ledger.attempts[-1].seconds if ledger.attempts else 0.0
             seconds = seconds and max(duration.setup_s + seconds, last_s)
             refusal = self._too_little_time(work, last_s, ledger.spent_usd, usd_per_s)
@@ -75,14 +100,15 @@ class Budget:
                 "itself with --force (force: true)."
             )
         cost_usd = (seconds or 0.0) * usd_per_s
-        return Plan(request, decision, seconds, cost_usd, ledger.spent_usd, duration.basis, refusal)
+        spent_usd, basis, compile_s = ledger.spent_usd, duration.basis, duration.compile_s
+        return Plan(request, decision, seconds, cost_usd, spent_usd, basis, refusal, compile_s)
 
     def require(self, what: str, cost_usd: float, earlier_usd: float = 0.0) -> None:
         """`earlier_usd` is what earlier attempts at the same work have spent."""
         cap, spent_usd = self.settings.max_cost_usd, self.spent_usd + earlier_usd
         if cost_usd and spent_usd + cost_usd > cap:
             spent = f" on top of the ${spent_usd:.2f} already spent" if spent_usd else ""
-            raise SpeedrunError(
+            raise OverCapError(
                 f"{what} would cost about ${cost_usd:.2f}{spent}, over the cap of ${cap:.2f}, so "
                 "nothing was launched. Select less, or raise max_cost_usd (--max-cost)."
             )

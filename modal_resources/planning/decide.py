@@ -13,6 +13,7 @@ from training_code.errors import SpeedrunError, unknown
 from training_code.recipes.base import Recipe
 from training_code.runs.jobs import TrainJob
 from training_code.runs.layout import RunId
+from training_code.runs.results import Ledger
 
 _IDENTIFIED = "how its data or model is identified, which did not prove it the same"
 
@@ -39,7 +40,13 @@ class Decider:
         self._runs, self._is_live = runs, is_live
         self._ids, self._open = functools.cache(runs.ids), functools.cache(runs.open)
         self._all = functools.cache(runs.all)
-        self._checkpoint_step = functools.cache(runs.checkpoint_step)
+        # Most runs of a sweep have no folder yet, and Modal limits how often it may be asked.
+        self._checkpoint_step = functools.cache(
+            lambda run: runs.checkpoint_step(run) if self._exists(run) else 0
+        )
+
+    def ledger(self, run: RunId) -> Ledger:
+        return self._runs.ledger(run) if self._exists(run) else Ledger()
 
     def decide_series(
         self, series: Sequence[RunRequest], *, force: bool, resume: str | None
@@ -61,6 +68,8 @@ class Decider:
     def decide(self, first: RunId, *, force: bool) -> Decision:
         """For the fingerprint whose first take is `first`."""
         takes = self._takes(first)
+        if not self._exists(takes[-1].id):  # if it is just being started, submitting tells
+            return Decision("start", first)
         notes = []
         for take in () if force else reversed(takes):
             damage = self._runs.damage(take.result) if take.result else take.problem
@@ -141,6 +150,9 @@ class Decider:
                 state = "finished" if run.result else "interrupted"
                 found[state] = f"{run.id} is {state}, and differs only in {' and '.join(changes)}."
         return found.get("finished") or found.get("interrupted")
+
+    def _exists(self, run: RunId) -> bool:
+        return run in self._ids(run.asset)
 
     def _takes(self, first: RunId) -> list[Run]:
         ids = [run for run in self._ids(first.asset) if run.fingerprint == first.fingerprint]

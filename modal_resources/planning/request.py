@@ -1,5 +1,6 @@
 """A request: one run as the settings describe it, checked and fingerprinted."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -44,12 +45,20 @@ class RunRequest:
     notes: tuple[str, ...] = ()
     seed_is_drawn: bool = False
     """A comparison's seeds follow from its sides' fingerprints, and so change with the code."""
+    part_of: str | None = None
+    """The search or comparison that asks for it."""
 
     @property
     def asset(self) -> str:
         return self.trainable.name
 
     @property
+    def recipe(self) -> Recipe:
+        """For a caller that knows it to be no script."""
+        assert isinstance(self.work, Recipe)
+        return self.work
+
+    @functools.cached_property
     def key(self) -> RunKey:
         work, hardware = self.work, self.hardware
         fields = identifying_fields(work) if isinstance(work, Recipe) else None
@@ -84,6 +93,7 @@ class RunRequest:
             "seed": self.seed,
             "notes": settings.notes,
             "owner": settings.chosen_owner,
+            "part_of": self.part_of,
         }
         if isinstance(work := self.work, Script):
             own = ("script", "files", "args", "env", "secrets")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from training_code.engine.failures import LAUNCHER
+from training_code.errors import DIVERGED
 from training_code.runs import layout
 from training_code.runs.results import Ending
 
@@ -17,6 +18,8 @@ _LOST_CONNECTION = re.compile(
     r"|DistStoreError|ncclRemoteError|remote process exited|gloo/transport|connectFullMesh",
     re.IGNORECASE,
 )
+# Not SIGKILL, which may as well be a user's.
+_OUT_OF_MEMORY = re.compile(r"MemoryError|CUDA error: out of memory|can't allocate memory")
 
 
 class Priority(IntEnum):
@@ -54,7 +57,13 @@ def root_cause(causes: Iterable[Cause]) -> Cause:
 def diagnose(failures: Mapping[str, str | int], last_line: str, where: str = "") -> Cause:
     """Of one node. `last_line` is its launcher's, and `where` goes before the message."""
     found = (_explain(who, failure, last_line) for who, failure in failures.items())
-    return root_cause(Cause(priority, Ending("failed", where + text)) for priority, text in found)
+    return root_cause(Cause(priority, _failed(where + text)) for priority, text in found)
+
+
+def _failed(message: str) -> Ending:
+    if DIVERGED in message:
+        return Ending("failed", message, "diverged")
+    return Ending("failed", message, "out_of_memory" if _OUT_OF_MEMORY.search(message) else None)
 
 
 def _explain(who: str, failure: str | int, last_line: str) -> tuple[Priority, str]:

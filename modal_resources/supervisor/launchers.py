@@ -19,7 +19,7 @@ import training_code
 from modal_resources.backend import Launch
 from modal_resources.hardware.choose import Hardware
 from modal_resources.supervisor.node import Node
-from training_code.engine import failures
+from training_code.engine import failures, job_queue
 from training_code.runs import telemetry
 from training_code.runs.layout import RunId
 from training_code.runs.machine import usable_cores
@@ -32,6 +32,8 @@ ENVIRONMENTS = "SPEEDRUN_ENVIRONMENTS"
 """Names the folder in which an image holds a launch's `own_environments`."""
 FAILURES = "failures"
 """In the scratch folder, where the processes record theirs."""
+QUEUE = "queue"
+"""In the scratch folder, where a warm worker's ranks find their jobs."""
 _INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 
@@ -101,6 +103,7 @@ def environment(
     required = {
         "PET_NODE_RANK": str(node.rank),  # torchrun's --node-rank, which Ray's tasks inherit too
         failures.FOLDER: str(scratch / FAILURES),
+        job_queue.FOLDER: str(scratch / QUEUE),
         "PYTHONPATH": python_path(CODE_ROOT),
         "PYTHONUNBUFFERED": "1",
         "PATH": os.pathsep.join([str(python.parent), *os.get_exec_path()]),

@@ -4,6 +4,8 @@ import ipaddress
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from training_code.runs.jobs import Job
+
 
 class Mailbox(Protocol):
     """Messages that every node can read, since nodes may not share files.
@@ -20,6 +22,15 @@ class Mailbox(Protocol):
 class MemoryMailbox(dict[str, str]):
     def put(self, key: str, value: str, /) -> None:
         self[key] = value
+
+
+class Inbox(Protocol):
+    """Where clients leave further jobs for a warm worker. Node 0 reads it."""
+
+    closed: bool
+
+    def take(self, *, last_call: bool) -> Job | None:
+        """The next job, if one has come. If none has at the last call, it closes."""
 
 
 @dataclass(frozen=True, kw_only=True)

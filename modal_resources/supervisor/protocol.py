@@ -3,6 +3,8 @@
 Jobs that share one torchrun form a stage. Node 0 announces it, and every node runs it until one of
 them calls a halt: node 0 when it is done or has to stop, and any node when it fails. Each then
 stops its ranks and reports what went wrong, if anything. An empty stage ends the launch.
+
+A warm worker's stage has no list of jobs. Node 0 announces them one by one, as clients send them.
 """
 
 import itertools
@@ -18,10 +20,10 @@ from modal_resources.home import CACHE
 from modal_resources.supervisor import launchers
 from modal_resources.supervisor.accounting import Accounting
 from modal_resources.supervisor.causes import Cause, Priority, diagnose, root_cause
-from modal_resources.supervisor.node import Node
+from modal_resources.supervisor.node import Inbox, Node
 from modal_resources.supervisor.process_tree import GRACE_S, ProcessTree
 from training_code.data.guard import DataChangedError, DataGuard
-from training_code.engine import failures
+from training_code.engine import failures, job_queue
 from training_code.errors import SpeedrunError, explain
 from training_code.runs import codec, layout
 from training_code.runs.jobs import Job, ScriptJob
@@ -37,6 +39,9 @@ EXIT_S = 60.0
 """For the ranks to exit once their last result is written."""
 ANNOUNCEMENT_S = 600.0
 """For node 0 to announce a stage."""
+IDLE_S = 30.0
+"""For a warm worker's client to send the next job."""
+_NO_MORE = "no more"
 
 
 @dataclass(frozen=True)
@@ -52,19 +57,21 @@ def supervise(
     node: Node | None = None,
     *,
     stop_requested: Callable[[], bool] = lambda: False,
-    on_result: Callable[[RunId], None] = lambda run: None,
+    on_done: Callable[[RunId], None] = lambda run: None,
+    inbox: Inbox | None = None,
     cache: Path | None = None,
     poll_s: float = 0.05,
 ) -> None:
     """Run this node's share of the jobs that have no result yet.
 
-    Node 0 heeds `stop_requested`, and calls `on_result` whenever it moves on from a finished run to
-    the next. An exception has the ranks checkpoint and stop before it goes on.
+    Node 0 heeds `stop_requested`, and calls `on_done` whenever it moves on from a run. It takes a
+    warm worker's further jobs from `inbox`. An exception has the ranks checkpoint and stop before
+    it goes on.
     """
     node = node or Node()
     common = (launch, home, node, cache or home / CACHE, poll_s)
     if node.rank == 0:
-        _Leader(*common, Accounting(launch, home, on_result), stop_requested).lead()
+        _Leader(*common, Accounting(launch, home, on_done), stop_requested, inbox).lead()
     else:
         _Supervisor(*common).follow()
 
@@ -78,6 +85,8 @@ class _Supervisor:
     node: Node
     cache: Path
     poll_s: float
+    runs: list[RunId] = field(init=False)
+    """Those that this stage's ranks have been given."""
 
     def follow(self) -> None:
         for number in itertools.count():
@@ -94,7 +103,8 @@ class _Supervisor:
         with tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True) as name:
             scratch = Path(name)
             python = launchers.python_for(self.launch, stage.runs[0])
-            specs = [self.home / run.path / layout.JOB for run in stage.runs]
+            self.runs = [] if self.launch.worker else list(stage.runs)
+            specs = [self.home / run.path / layout.JOB for run in self.runs]
             command = launchers.command(self.launch, self.node, stage.rendezvous, specs, python)
             variables = launchers.environment(
                 self.launch.hardware, self.node, stage.rendezvous, self.cache, scratch, python
@@ -110,28 +120,44 @@ class _Supervisor:
             while not halt:
                 time.sleep(self.poll_s)
                 self.record(stage, tree)
+                if self.launch.worker:
+                    self.pass_on(f"job-{stage.number}-{len(self.runs)}", scratch / launchers.QUEUE)
                 if _failures(tree, scratch):
                     halt = "failed"
                 else:
-                    halt = "stopped" if self.calls_halt(stage, tree) else self.node.mailbox.get(key)
+                    halt = "stopped" if self.calls_halt(tree) else self.node.mailbox.get(key)
         finally:
             self.node.mailbox.put(key, halt or "stopped")
             tree.stop_ranks(lambda: self.record(stage, tree), LINGER_S if halt == "failed" else 0.0)
             self.record(stage, tree)
 
+    def pass_on(self, key: str, queue: Path) -> None:
+        """Give the ranks the job that node 0 has announced, or word that none follows."""
+        message = self.node.mailbox.get(key)
+        if message == _NO_MORE:
+            job_queue.put(queue, len(self.runs), None)
+        elif message:
+            job = codec.loads(Job, message, "Node 0's message")
+            spec = self.home / job.run.path / layout.JOB
+            if not spec.exists():  # a container sees its volumes as they were when it started
+                codec.write(spec, job)
+            job_queue.put(queue, len(self.runs), spec)
+            self.runs.append(job.run)
+
     def record(self, stage: Stage, tree: ProcessTree) -> None:
         # Each node has a file of its own, because a Modal volume keeps one writer's version.
         name = f"output-node{self.node.rank}.log" if self.node.rank else layout.OUTPUT
-        current = next(iter(self.unfinished(stage)), stage.runs[-1])
         if printed := tree.read():
+            current = self.at_work() or (self.runs or stage.runs)[-1]
             # A full disk is the trainer's to report.
             with suppress(OSError), (self.home / current.path / name).open("ab") as log:
                 log.write(printed)
 
-    def unfinished(self, stage: Stage) -> list[RunId]:
-        return [run for run in stage.runs if not (self.home / run.path / layout.RESULT).exists()]
+    def at_work(self) -> RunId | None:
+        results = ((run, self.home / run.path / layout.RESULT) for run in self.runs)
+        return next((run for run, result in results if not result.exists()), None)
 
-    def calls_halt(self, stage: Stage, tree: ProcessTree) -> bool:
+    def calls_halt(self, tree: ProcessTree) -> bool:
         return False  # rank 0 may have more to do, so this is for node 0 to say
 
     def receive(self, key: str, deadline: float) -> str | None:
@@ -146,6 +172,7 @@ class _Leader(_Supervisor):
 
     accounting: Accounting
     stop_requested: Callable[[], bool]
+    inbox: Inbox | None
     stop: Ending | None = None
     started: float = field(default_factory=time.monotonic)
     last_seen_working: float = field(default_factory=time.monotonic)
@@ -154,11 +181,11 @@ class _Leader(_Supervisor):
         ending, numbers = None, itertools.count()
         try:
             self.accounting.open()
-            for _, jobs in itertools.groupby(self.accounting.unfinished, _stage_key):
-                runs = tuple(job.run for job in jobs)
+            while not ending and (runs := self.next_stage()):
                 ending = self.reason_to_stop() or self.run_everywhere(Stage(next(numbers), runs))
-                if ending:
-                    break
+                if ending and ending.cause and self.launch.carry_on:
+                    self.accounting.give_up(ending)
+                    ending = None
         except KeyboardInterrupt:  # a preemption is no ending: the launch starts again
             raise
         except BaseException as error:
@@ -167,6 +194,27 @@ class _Leader(_Supervisor):
         finally:
             self.accounting.close(ending)
             self.announce(Stage(next(numbers)))
+
+    def next_stage(self) -> tuple[RunId, ...]:
+        self.last_seen_working = time.monotonic()
+        while self.await_job() and not self.reason_to_stop():
+            time.sleep(self.poll_s)
+        stages = itertools.groupby(self.accounting.unfinished, _stage_key)
+        return next((tuple(job.run for job in jobs) for _, jobs in stages), ())
+
+    def await_job(self) -> bool:
+        """Look in the inbox if there is nothing to do. True while a job may yet come."""
+        if self.accounting.unfinished or self.inbox is None or self.inbox.closed:
+            return False
+        if job := self.inbox.take(last_call=time.monotonic() - self.last_seen_working > IDLE_S):
+            self.accounting.add(job)
+        return not (self.accounting.unfinished or self.inbox.closed)
+
+    def pass_on(self, key: str, queue: Path) -> None:
+        if not self.at_work() and not self.await_job():
+            jobs = self.accounting.unfinished
+            self.node.mailbox.put(key, codec.dumps(jobs[0]) if jobs else _NO_MORE)
+        super().pass_on(key, queue)
 
     def run_everywhere(self, stage: Stage) -> Ending | None:
         """The reason, if the stage leaves a job without a result."""
@@ -179,7 +227,7 @@ class _Leader(_Supervisor):
             else:
                 silence = Ending("failed", f"Node {rank} stopped answering.")
                 causes.append(Cause(Priority.EXITED, silence))
-        if not self.unfinished(stage):
+        if not self.at_work():
             return None
         if self.stop:
             causes.append(Cause(Priority.STOP_REQUESTED, self.stop))
@@ -195,8 +243,8 @@ class _Leader(_Supervisor):
         super().record(stage, tree)
         self.accounting.refresh()
 
-    def calls_halt(self, stage: Stage, tree: ProcessTree) -> bool:
-        if self.unfinished(stage):
+    def calls_halt(self, tree: ProcessTree) -> bool:
+        if self.at_work():
             self.last_seen_working = time.monotonic()
         self.stop = self.reason_to_stop()
         hangs = time.monotonic() - self.last_seen_working > EXIT_S

@@ -6,6 +6,7 @@ from typing import Any
 import dagster as dg
 
 from speedrun_assets import checks
+from speedrun_assets.assets.check_results import check_spec, passes, run_checks
 from speedrun_assets.assets.session import AssetSession, speedrun_asset, typed
 from speedrun_assets.assets.training import code_version
 from speedrun_assets.catalog import SHARDS, Catalog
@@ -29,12 +30,12 @@ def comparison_asset(comparison: Comparison, catalog: Catalog) -> dg.AssetsDefin
         group_name=GROUP,
         kinds={"pytorch", "scipy"},
         code_version=short_hash([*map(code_version, sides), comparison.runs]),
-        check_specs=[checks.check_spec(check, name) for check in checks.FOR_EVERY_RUN],
+        check_specs=[check_spec(check, name) for check in checks.FOR_EVERY_RUN],
     )
     def materialize(session: AssetSession) -> Iterator[Any]:
         runner = session.runner
-        plans = runner.plan(session.selection.requests[name])
-        series = runner.carry_out(plans, session)
+        plans, series = session.train(name)
+        found = run_checks(checks.FOR_EVERY_RUN, series, None, runner.runs)
         verdict = judge(
             side_of_runs(comparison.baseline, series[0::2], runner.store),
             side_of_runs(comparison.candidate, series[1::2], runner.store),
@@ -51,11 +52,12 @@ def comparison_asset(comparison: Comparison, catalog: Catalog) -> dg.AssetsDefin
             "target": runner.settings.target,
             "dir": str(folder),
         }
-        session.display.result(figures, f"{verdict.summary}\nlogs and statistics: {folder}")
+        text = f"{verdict.summary}\nlogs and statistics: {folder}"
+        session.display.result(figures | {"checks": passes(found)}, text)
         yield dg.MaterializeResult(
             metadata=typed(figures) | {"table": dg.MetadataValue.md(verdict.markdown())},
             data_version=dg.DataVersion(version),
-            check_results=checks.run_checks(checks.FOR_EVERY_RUN, plans, series, runner.runs),
+            check_results=found,
         )
 
     return materialize

@@ -7,6 +7,7 @@ import dagster as dg
 
 from modal_resources.planning.request import name_data
 from speedrun_assets import checks
+from speedrun_assets.assets.check_results import check_result, check_spec
 from speedrun_assets.assets.session import AssetSession, speedrun_asset, typed
 from speedrun_assets.catalog import PAIRS, SHARDS, data_of
 from speedrun_assets.selection import Selection
@@ -30,7 +31,7 @@ def data_asset(name: str) -> dg.AssetsDefinition:
         group_name="data",
         kinds={"huggingface"},
         code_version=str(FORMAT),
-        check_specs=[checks.check_spec(checks.files_intact, name)],
+        check_specs=[check_spec(checks.files_intact, name)],
     )
     def materialize(session: AssetSession) -> Iterator[Any]:
         runner, root = session.runner, session.runner.settings.data_path
@@ -64,7 +65,7 @@ def data_asset(name: str) -> dg.AssetsDefinition:
         yield dg.MaterializeResult(
             metadata=typed(figures) | {files: dg.MetadataValue.table([*map(dg.TableRecord, rows)])},
             data_version=dg.DataVersion(data.version),
-            check_results=[checks.check_result(checks.files_intact, [finding])],
+            check_results=[check_result(checks.files_intact, [finding])],
         )
 
     return materialize

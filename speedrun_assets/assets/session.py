@@ -1,21 +1,40 @@
 """What every asset does around its own work: reporting, and readable failures."""
 
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 import dagster as dg
 
+from modal_resources.planning.budget import Plan
 from modal_resources.reporting import Reporter, describe
 from modal_resources.runner import Runner
+from modal_resources.runs import FinishedRun
+from speedrun_assets.reports import markup, sweep
 from speedrun_assets.reports.markup import plain
 from speedrun_assets.selection import Selection
 from training_code.errors import SpeedrunError, explain
 from training_code.runs.events import Event
+from training_code.runs.files import publishing
 from training_code.runs.layout import RunId
 
 _LOG_INTERVAL_S = 5.0
+
+
+@dataclass(frozen=True)
+class CarriedOut:
+    """An asset's share of a job that has ended."""
+
+    plans: list[Plan]
+    error: SpeedrunError | None
+    """What ended the job early."""
+    metadata: dict[str, Any]
+    """About the whole job, for the page of each of its assets."""
 
 
 @dataclass
@@ -28,11 +47,53 @@ class AssetSession(Reporter):
     """Of the step at work."""
     refusal: Exception | None = None
     """Why no asset of this run may start."""
+    carried_out: dict[str, CarriedOut] = field(default_factory=dict)
     _logged_at: float = 0.0
 
     @property
     def runner(self) -> Runner:
         return self.selection.runner
+
+    def train(self, name: str) -> tuple[list[Plan], list[FinishedRun]]:
+        """The first asset of a sweep sees the job through for all of them."""
+        if name not in self.carried_out:
+            self._carry_out(self.selection.job_of(name))
+        done = self.carried_out[name]
+        if refusal := next((plan.refusal for plan in done.plans if plan.refusal), None):
+            raise SpeedrunError(refusal)
+        if done.error and not all(self.runner.runs.open(p.decision.run).result for p in done.plans):
+            raise done.error
+        return done.plans, self.runner.results(done.plans)
+
+    def _carry_out(self, names: Sequence[str]) -> None:
+        plans, error = self.selection.plan_job(names, self.runner.planner()), None
+        allowed = [series for series in plans.values() if not any(p.refusal for p in series)]
+        try:
+            if allowed:
+                self.runner.carry_out([*chain(*allowed)], self, carry_on=len(names) > 1)
+        except SpeedrunError as ended:
+            error = ended
+        metadata = self._sum_up(plans) if len(names) > 1 else {}
+        self.carried_out.update({n: CarriedOut(plans[n], error, metadata) for n in names})
+
+    def _sum_up(self, plans: Mapping[str, Sequence[Plan]]) -> dict[str, Any]:
+        catalog = self.selection.catalog
+        name = catalog.sweep_of[next(iter(plans))]
+        swept = catalog.sweeps[name].fields
+        variants = [sweep.Variant.of(series, swept, self.runner.runs) for series in plans.values()]
+        if all(math.isinf(variant.val_loss) for variant in variants):
+            return {}
+        table, png = sweep.table(variants), sweep.plot(name, variants)
+        path = self.save_plot(name, png)
+        self.display.summary(f"{name}\n{indent(markup.text_table(*table), '  ')}\n  plot: {path}")
+        page = f"{markup.markdown_image(png, 'losses')}\n\n{markup.markdown_table(*table)}"
+        return {"sweep": dg.MetadataValue.md(page)}
+
+    def save_plot(self, name: str, png: bytes) -> Path:
+        path = self.runner.settings.home_path / "plots" / f"{name}.png"
+        with publishing(path) as scratch:
+            scratch.write_bytes(png)
+        return path
 
     def say(self, message: str, *, warning: bool = False) -> None:
         (self.context.log.warning if warning else self.context.log.info)(plain(message))
@@ -75,6 +136,7 @@ def speedrun_asset(
                     raise session.refusal
                 yield from work(session)
             except (SpeedrunError, OSError) as error:
+                session.display.failure(spec["name"], explain(error))
                 raise dg.Failure(plain(explain(error)), allow_retries=False) from None
 
         return dg.asset(materialize, required_resource_keys={"session"}, **spec)

@@ -12,6 +12,7 @@ from modal_resources.planning.request import Trainable, code_version_of
 from modal_resources.runs import FinishedRun
 from speedrun_assets import checks
 from speedrun_assets.assets import traces
+from speedrun_assets.assets.check_results import check_spec, run_checks
 from speedrun_assets.assets.session import AssetSession, speedrun_asset, typed
 from speedrun_assets.catalog import data_of
 from speedrun_assets.catalog.toml import GROUP
@@ -35,16 +36,15 @@ def training_asset(trainable: Trainable) -> dg.AssetsDefinition:
         group_name=trainable.group if isinstance(trainable, Experiment) else GROUP,
         kinds={"pytorch"},
         code_version=code_version(trainable),
-        check_specs=[checks.check_spec(check, name) for check in its_checks],
+        check_specs=[check_spec(check, name) for check in its_checks],
     )
     def materialize(session: AssetSession) -> Iterator[Any]:
-        runner = session.runner
-        plans = runner.plan(session.selection.requests[name])
-        series = runner.carry_out(plans, session)
+        plans, series = session.train(name)
+        metadata = _metadata(trainable, series, _report(plans, series, session), session)
         yield dg.MaterializeResult(
-            metadata=_metadata(trainable, series, _report(plans, series, session), session),
+            metadata=metadata | session.carried_out[name].metadata,
             data_version=dg.DataVersion(short_hash([run.id.name for run in series])),
-            check_results=checks.run_checks(its_checks, plans, series, runner.runs),
+            check_results=run_checks(its_checks, series, trainable, session.runner.runs),
         )
         if isinstance(trainable, Experiment):
             yield from traces.record_alongside(trainable, series[0], session)
@@ -69,7 +69,9 @@ def _report(
             "modal_url": runner.backend.link(run.id),
             "plot": str(_loss_plot(plan.request.trainable, run, session)),
         }
-        session.display.result(figures, _in_words(figures, run.result.metrics))
+        found = checks.verdicts(run, plan.request.trainable, runner.runs)
+        line = figures | {"status": "finished", "checks": found}
+        session.display.result(line, _in_words(figures, run.result.metrics))
         reported.append(figures)
     return reported
 
@@ -99,7 +101,7 @@ def _metadata(
     first, metadata = series[0], typed(figures[0])
     plot = _loss_plot(trainable, first, session).read_bytes()
     metadata["plot"] = dg.MetadataValue.md(markup.markdown_image(plot, "loss by step"))
-    settings = session.runner.settings.for_asset(trainable.name)
+    settings = session.selection.settings_for(trainable.name)
     metadata["settings"] = dg.MetadataValue.json(settings.to_repeat())
     if len(series) > 1:
         columns = ("seed", "val_loss", "train_time_s", "fingerprint", "build")

@@ -1,12 +1,14 @@
 """Everything that can be materialized: the built-in experiments and the user's `speedrun.toml`."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from modal_resources.planning.request import Trainable
 from modal_resources.runs import FinishedRun, Runs
 from speedrun_assets.catalog import toml
+from speedrun_assets.catalog.searches import Search
 from training_code.errors import SpeedrunError, unknown
 from training_code.recipes import EXPERIMENTS
 from training_code.recipes.experiment import Experiment
@@ -15,6 +17,12 @@ from training_code.recipes.script import Script
 SHARDS = "fineweb_shards"
 PAIRS = "sentence_pairs"
 LEADERBOARD = "leaderboard"
+JOBS = {
+    "ladder": (f"key:{SHARDS} or group:ladder", "All six steps."),
+    "record": (f"key:{SHARDS} or key:modded_nanogpt", "The modded-nanogpt record."),
+    "everything": ("*", "Every asset, if that is within the cap."),
+}
+"""Each with its selection, in Dagster's syntax, and its description."""
 
 
 def data_of(trainable: Trainable) -> str:
@@ -27,15 +35,21 @@ class Catalog:
     experiments: dict[str, Experiment]
     scripts: dict[str, Script]
     comparisons: dict[str, toml.Comparison]
+    searches: dict[str, Search]
+    sweeps: dict[str, toml.Sweep]
 
     @classmethod
     def load(cls, folder: Path = Path()) -> Self:
         own = toml.load(folder / toml.FILE, EXPERIMENTS)
-        return cls(EXPERIMENTS | own.experiments, own.scripts, own.comparisons)
+        return cls(**vars(own) | {"experiments": EXPERIMENTS | own.experiments})
 
-    @property
+    @cached_property
     def trainables(self) -> dict[str, Trainable]:
         return {**self.experiments, **self.scripts}
+
+    @cached_property
+    def sweep_of(self) -> dict[str, str]:
+        return {asset: name for name, sweep in self.sweeps.items() for asset in sweep.assets}
 
     @property
     def traces(self) -> dict[str, Experiment]:
@@ -47,15 +61,8 @@ class Catalog:
 
     @property
     def names(self) -> list[str]:
-        trained = (*self.trainables, *self.comparisons)
+        trained = (*self.trainables, *self.comparisons, *self.searches)
         return [SHARDS, PAIRS, *trained, *self.traces, *self.evals, LEADERBOARD]
-
-    def select(self, names: list[str]) -> list[str]:
-        """The named assets, each once. `*` is all of them."""
-        for name in names:
-            if name not in (*self.names, "*"):
-                raise unknown("asset", name, self.names)
-        return self.names if "*" in names else list(dict.fromkeys(names))
 
 
 def find_run(runs: Runs, name: str, scale: str | None) -> FinishedRun:
@@ -63,7 +70,7 @@ def find_run(runs: Runs, name: str, scale: str | None) -> FinishedRun:
     asset, _, folder = name.partition("/")
     known = dict.fromkeys([*Catalog.load().trainables, *(run.asset for run in runs.ids())])
     if asset not in known:
-        raise unknown("asset", asset, known)
+        raise unknown("asset", asset, known, listed=0)
     finished = {run.id.name: run for run in runs.finished(asset)}
     if not finished:
         raise SpeedrunError(

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from speedrun_assets.catalog.scripts import ScriptTable
+from speedrun_assets.catalog.searches import Search, SearchTable
 from training_code.errors import SpeedrunError, unknown
 from training_code.recipes.base import SCALES
 from training_code.recipes.experiment import Experiment
@@ -23,7 +24,7 @@ from training_code.runs.codec import decode
 FILE = "speedrun.toml"
 GROUP = "workbench"
 
-_SECTIONS = ("recipes", "scripts", "comparisons")
+_SECTIONS = ("recipes", "scripts", "comparisons", "searches")
 _OTHER_ASSETS = ("fineweb_shards", "sentence_pairs", "leaderboard")
 _JOBS = ("ladder", "record", "everything")  # Dagster keeps their names with those of the assets
 _SUFFIXES = ("", "_traces", "_eval")
@@ -49,12 +50,20 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Sweep:
+    fields: tuple[str, ...]
+    assets: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Workbench:
     """What the file declares, by asset name."""
 
     experiments: dict[str, Experiment] = field(default_factory=dict)
     scripts: dict[str, Script] = field(default_factory=dict)
     comparisons: dict[str, Comparison] = field(default_factory=dict)
+    searches: dict[str, Search] = field(default_factory=dict)
+    sweeps: dict[str, Sweep] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +89,8 @@ def load(path: Path, builtin: Mapping[str, Experiment]) -> Workbench:
     with _within(str(path)):
         sections = _read(path)
         names = _Names(builtin)
-        experiments = _experiments(sections["recipes"], builtin, names)
-        scripts, comparisons = {}, {}
+        experiments, sweeps = _experiments(sections["recipes"], builtin, names)
+        scripts, comparisons, searches = {}, {}, {}
         for name, values in sections["scripts"].items():
             with _within(f"scripts.{name}"):
                 scripts[names.claim(name)] = _table(ScriptTable, values).load(name, path.parent)
@@ -90,7 +99,10 @@ def load(path: Path, builtin: Mapping[str, Experiment]) -> Workbench:
         for name, values in sections["comparisons"].items():
             with _within(f"comparisons.{name}"):
                 comparisons[names.claim(name)] = _comparison(name, values, sides)
-    return Workbench(experiments, scripts, comparisons)
+        for name, values in sections["searches"].items():
+            with _within(f"searches.{name}"):
+                searches[names.claim(name)] = _table(SearchTable, values).load(name, known)
+    return Workbench(experiments, scripts, comparisons, searches, sweeps)
 
 
 class _Names:
@@ -162,8 +174,8 @@ def _table(cls: type[T], values: dict[str, Any]) -> T:
 
 def _experiments(
     section: Mapping[str, Any], builtin: Mapping[str, Experiment], names: _Names
-) -> dict[str, Experiment]:
-    waiting = {}
+) -> tuple[dict[str, Experiment], dict[str, Sweep]]:
+    waiting, sweeps = {}, {}
     for name, values in section.items():
         with _within(f"recipes.{name}"):
             waiting[name] = _table(_RecipeTable, values)
@@ -174,9 +186,12 @@ def _experiments(
             raise _orphaned(waiting, known)
         table = waiting.pop(ready)
         with _within(f"recipes.{ready}"):
-            for name, changes in _variants(ready, table):
+            variants = list(_variants(ready, table))
+            for name, changes in variants:
                 known[names.claim(name)] = _derive(name, table, known[table.parent], changes)
-    return {name: experiment for name, experiment in known.items() if name not in builtin}
+        if table.sweep:
+            sweeps[ready] = Sweep(tuple(table.sweep), tuple(name for name, _ in variants))
+    return {name: each for name, each in known.items() if name not in builtin}, sweeps
 
 
 def _orphaned(waiting: Mapping[str, _RecipeTable], known: Mapping[str, Experiment]) -> Exception:

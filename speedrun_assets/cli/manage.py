@@ -10,18 +10,20 @@ from rich.filesize import decimal
 from modal_resources import dispatch
 from modal_resources.pruning import Pruner
 from modal_resources.runner import Runner
-from modal_resources.runs import FinishedRun, Run
+from modal_resources.runs import Run
+from speedrun_assets.catalog import Catalog
 from speedrun_assets.cli import output
 from speedrun_assets.cli.options import JsonOption, TargetOption, open_runner
 from speedrun_assets.cli.terminal import Terminal
-from speedrun_assets.reports.figures import summarize
+from speedrun_assets.listing import listing
+from speedrun_assets.names import expand
 from training_code.errors import SpeedrunError
 from training_code.runs.layout import RunId
-from training_code.runs.results import TrainResult
 
 RunArgument = Annotated[
     str | None, typer.Argument(help="An asset or a fingerprint. Needed if several jobs run.")
 ]
+_NAMED = 8
 AllOption = Annotated[bool, typer.Option("--all", help="Other people's too.")]
 
 
@@ -32,7 +34,7 @@ def ls(
 ) -> None:
     """List runs and their results."""
     runner = open_runner(target)
-    listed = [_listing(run, runner) for run in runner.runs.all() if asset in (None, run.id.asset)]
+    listed = [listing(run, runner) for run in runner.runs.all() if asset in (None, run.id.asset)]
     if as_json:
         for figures in listed:
             output.print_json(figures)
@@ -64,72 +66,71 @@ def _row(figures: dict[str, Any]) -> list[Any]:
     return [*map(figures.get, keys), loss, time, figures.get("notes")]
 
 
-def _listing(run: Run, runner: Runner) -> dict[str, Any]:
-    figures: dict[str, Any] = {
-        "asset": run.id.asset,
-        "fingerprint": run.id.fingerprint,
-        "name": run.id.name,
-        "owner": run.owner,
-        "run_dir": runner.store.locate(run.id.path),
-        "problem": run.problem or (run.result and runner.runs.damage(run.result)),
-    }
-    if job := run.job:
-        figures |= {"scale": job.scale, "data": job.data.name, "seed": job.seed, "notes": job.notes}
-        if isinstance(run.result, TrainResult):
-            figures |= summarize(FinishedRun(run.id, job, run.result), runner.store)
-    if figures["problem"]:
-        return figures | {"status": "damaged" if run.result else "unreadable"}
-    if run.result:
-        return figures | {"status": "finished"}
-    ending = runner.runs.ending(run.id)
-    status = (
-        "running" if runner.backend.is_live(run.id) else ending.status if ending else "interrupted"
-    )
-    return figures | {"status": status, "steps": runner.runs.checkpoint_step(run.id) or None}
-
-
 def attach(name: RunArgument = None, target: TargetOption = None) -> None:
     """Watch a running job, whatever settings started it. Ctrl-C leaves it running."""
     runner = open_runner(target)
-    run = _running(name, runner)
+    run, *_ = _running([name] if name else [], runner)
     with closing(Terminal(as_json=False)) as terminal:
         dispatch.watch(runner.backend, run, terminal)
     output.print_text(f"{run} has finished. Materialize it to record it in Dagster.")
 
 
 def cancel(
-    name: RunArgument = None,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(help="What `run` takes, or fingerprints. Needed if several jobs run."),
+    ] = None,
     everybodys: AllOption = False,
     target: TargetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Stop a job of yours. A recipe saves a checkpoint, and resumes when it is materialized."""
+    """Stop jobs of yours. A recipe saves a checkpoint, and resumes when it is materialized."""
     runner = open_runner(target)
-    run = _running(name, runner, owner=None if everybodys else runner.settings.chosen_owner)
-    output.say(f"Stopping {run}.")
-    runner.backend.cancel(run)
-    if as_json:
-        step = runner.runs.checkpoint_step(run)
-        output.print_json({"asset": run.asset, "fingerprint": run.fingerprint, "steps": step})
-    else:
-        output.print_text(f"Stopped. Materializing it again {runner.runs.outlook(run)}.")
+    owner = None if everybodys else runner.settings.chosen_owner
+    for run in _running(names or [], runner, owner):
+        if not runner.backend.is_live(run):  # it shared a job with one before it
+            continue
+        output.say(f"Stopping {run}.")
+        runner.backend.cancel(run)
+        if as_json:
+            step = runner.runs.checkpoint_step(run)
+            output.print_json({"asset": run.asset, "fingerprint": run.fingerprint, "steps": step})
+        else:
+            output.print_text(f"Stopped. Materializing it again {runner.runs.outlook(run)}.")
 
 
-def _running(name: str | None, runner: Runner, owner: str | None = None) -> RunId:
+def _running(names: list[str], runner: Runner, owner: str | None = None) -> list[RunId]:
+    """The live runs that `names` cover. Of a job's runs, the one that has begun comes first."""
     live, target = dispatch.live_runs(runner.backend), runner.settings.target
-    named = [r for r in live if name in (None, r.id.asset, r.id.name, r.id.fingerprint, str(r.id))]
-    if not named:
-        others = f" These are: {', '.join(str(run.id) for run in live)}." if live else ""
-        hint = " For a cloud job, add --target modal." * (target == "local")
-        what = f"No job called {name!r}" if name else "No job"
-        raise SpeedrunError(f"{what} is running on the {target} target.{others}{hint}")
-    if not (ours := [run.id for run in named if owner is None or run.belongs_to(owner)]):
-        theirs = ", ".join(f"{run.id} is {run.owner or 'somebody'}'s" for run in named)
+    covered = {name for name in names if any(name in _names_of(run) for run in live)}
+    others = f" These are: {_a_few(live)}." if live else ""
+    hint = " For a cloud job, add --target modal." * (target == "local")
+    what = f"No job called {' '.join(names)!r}" if names else "No job"
+    nothing = f"{what} is running on the {target} target.{others}{hint}"
+    if selections := [name for name in names if name not in covered]:
+        try:
+            covered.update(expand(Catalog.load(), selections))
+        except SpeedrunError as error:
+            raise SpeedrunError(f"{nothing} {error}") from None
+    if not (named := [run for run in live if not names or covered & _names_of(run)]):
+        raise SpeedrunError(nothing)
+    if not (ours := [run for run in named if owner is None or run.belongs_to(owner)]):
+        theirs = f"{named[0].id} is {named[0].owner or 'somebody'}'s"
         raise SpeedrunError(f"{theirs}, and you are {owner}. To stop it anyway, add --all.")
-    if name is None and len({run.asset for run in ours}) > 1:
-        raise SpeedrunError(f"Several jobs are running. Name one: {', '.join(map(str, ours))}.")
-    # Of a series, the one that has begun.
-    return max(ours, key=lambda run: len(runner.runs.ledger(run).attempts))
+    if not names and len({runner.backend.job_of(run.id) for run in ours}) > 1:
+        raise SpeedrunError(f"Several jobs are running. Name one: {_a_few(ours)}.")
+    ids = [run.id for run in ours]
+    return sorted(ids, key=lambda run: -len(runner.runs.ledger(run).attempts))
+
+
+def _names_of(run: Run) -> set[str | None]:
+    part_of = run.job.part_of if run.job else None
+    return {run.id.asset, run.id.name, run.id.fingerprint, str(run.id), part_of}
+
+
+def _a_few(runs: list[Run]) -> str:
+    more = f" and {len(runs) - _NAMED} more" * (len(runs) > _NAMED)
+    return ", ".join(str(run.id) for run in runs[:_NAMED]) + more
 
 
 def prune(

@@ -15,11 +15,15 @@ from speedrun_assets.cli import output
 from speedrun_assets.cli.options import JsonOption
 from speedrun_assets.cli.terminal import Terminal
 from speedrun_assets.instance import dagster_home
+from speedrun_assets.names import expand
 
 if TYPE_CHECKING:
     import dagster as dg
 
-AssetsArgument = Annotated[list[str], typer.Argument(help="Such as tyler_step_3, or '*' for all.")]
+AssetsArgument = Annotated[
+    list[str],
+    typer.Argument(help="Assets, sweeps, jobs, groups or selections: ladder, +tyler_step_3, '*'."),
+]
 
 
 def run(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = False) -> None:
@@ -41,13 +45,14 @@ def run(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = F
             run_config={"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}},
             raise_on_error=False,
         )
+    terminal.sum_up()
     _exit_as(result)
 
 
 def select(assets: list[str], options: dict[str, Any]) -> tuple[Catalog, list[str], Settings]:
     """What a command line asks for."""
     catalog = Catalog.load()
-    selection = catalog.select(assets)
+    selection = expand(catalog, assets)
     on_pairs = {PAIRS} | {
         name + suffix
         for name, experiment in catalog.experiments.items()
@@ -60,7 +65,7 @@ def select(assets: list[str], options: dict[str, Any]) -> tuple[Catalog, list[st
     settings.check()
     if settings.profiler:
         traced = [name for name, of in catalog.traces.items() if of.name in selection]
-        selection = catalog.select(selection + traced)
+        selection = expand(catalog, selection + traced)
     return catalog, selection, settings
 
 

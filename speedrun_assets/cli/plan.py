@@ -1,19 +1,25 @@
 """`speedrun plan`."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from modal_resources.planning.budget import Plan
+from modal_resources.planning.alternatives import Alternative
+from modal_resources.planning.budget import Plan, describe, total_s
 from modal_resources.runner import Runner
 from modal_resources.settings import Settings
 from speedrun_assets.cli import output
 from speedrun_assets.cli.materialize import AssetsArgument, select
 from speedrun_assets.cli.options import JsonOption
+from speedrun_assets.reports.markup import text_table
 from speedrun_assets.selection import Selection
 from training_code.data import sources
 from training_code.data.hub import pins
 from training_code.data.hub.official import OFFICIAL
 from training_code.errors import SpeedrunError
 from training_code.recipes.base import Recipe
+
+_LAUNCHES = ("start", "resume")
+_CHOICES = 8
 
 
 def plan(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = False) -> None:
@@ -30,11 +36,20 @@ def plan(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = 
         refusal = str(error)
 
     for name in names:
-        lines = [_training(name, plan, settings) for plan in selection.plans.get(name, ())]
-        for figures, text in lines or [_other(name, selection.traces_usd.get(name, 0.0))]:
-            if (refusal or name in selection.refusals) and figures["action"] in ("start", "resume"):
-                figures["action"] = "refuse"
-            output.print_json(figures) if as_json else output.print_text(text)
+        if name not in selection.plans:
+            figures, text = _other(name, selection.traces_usd.get(name, 0.0))
+            refused = {"action": "refuse"} if refusal else {}
+            output.print_json(figures | refused) if as_json else output.print_text(text)
+        elif as_json:
+            for figures in _lines(name, selection):
+                if (refusal or name in selection.refusals) and figures["action"] in _LAUNCHES:
+                    figures["action"] = "refuse"
+                output.print_json(figures)
+        elif name == selection.job_of(name)[0]:
+            output.print_text(_in_words(selection.job_of(name), selection))
+    for job in selection.jobs:
+        if warning := _over_timeout(job, selection):
+            output.say(warning, warning=True)
     for source in dict.fromkeys(series[0].request.source for series in selection.plans.values()):
         for news in pins.news(source, settings.data_path):
             output.say(news, warning=True)
@@ -47,9 +62,82 @@ def plan(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = 
         )
 
 
-def _training(name: str, plan: Plan, settings: Settings) -> tuple[dict[str, Any], str]:
+def _lines(name: str, selection: Selection) -> list[dict[str, Any]]:
+    """One for each run. A search has one in all."""
+    lines = [_training(name, plan, selection.runner.settings) for plan in selection.plans[name]]
+    if name in selection.catalog.searches:
+        searcher = selection.searcher(name)
+        searcher.plan(selection.runner.planner())
+        of_a_run = dict.fromkeys(("run", "fingerprint", "steps", "tokens", "epochs"))
+        lines[0] |= of_a_run | {
+            "trials": searcher.trials_left(),
+            "trials_done": len(searcher.trials),
+        }
+    job = selection.job_of(name)
+    if name == job[0] and job in selection.alternatives:
+        lines[0]["alternatives"] = [
+            {
+                "gpu": each.gpu,
+                "estimated_time_s": each.seconds,
+                "estimated_cost_usd": each.cost_usd,
+                "compile_share": each.compile_share,
+            }
+            for each in selection.alternatives[job]
+        ]
+    return lines
+
+
+def _in_words(job: tuple[str, ...], selection: Selection) -> str:
+    plans = [plan for name in job for plan in selection.plans[name]]
+    first, *lines = describe(plans)
+    if job[0] in selection.catalog.searches:
+        (figures,) = _lines(job[0], selection)
+        first = f"{job[0]}:{first.partition(':')[2]}"
+        lines.append(
+            "{trials_done} trials done and about {trials} to come, "
+            "at {scale} scale on {data}".format(**figures)
+        )
+    else:
+        experiments = {plan.request.key.experiment: plan for plan in plans}.values()
+        sizes = (_training("", plan, selection.runner.settings) for plan in experiments)
+        lines += dict.fromkeys(line for figures in sizes for line in _size(figures))
+    lines += dict.fromkeys(note for plan in plans for note in plan.notes)
+    if job in selection.alternatives:
+        lines += ["", *_choices(selection.alternatives[job]).splitlines()]
+    return "\n  ".join([first, *lines])
+
+
+def _choices(ranked: Sequence[Alternative]) -> str:
+    """The best few, and any other that nothing beats in both time and cost."""
+    rows = [
+        (
+            each.gpu,
+            f"{each.seconds / 60:,.1f}",
+            f"${each.cost_usd:.2f}",
+            f"{each.compile_share:.0%}",
+        )
+        for place, each in enumerate(ranked)
+        if place < _CHOICES
+        or not any(o.seconds < each.seconds and o.cost_usd < each.cost_usd for o in ranked)
+    ]
+    return text_table(("--gpu", "minutes", "cost", "compiling"), rows)
+
+
+def _over_timeout(job: tuple[str, ...], selection: Selection) -> str | None:
+    seconds = total_s([plan for name in job for plan in selection.plans[name]]) or 0.0
+    timeout_s = selection.runner.settings.timeout_s
+    if seconds <= timeout_s:
+        return None
+    name = selection.catalog.sweep_of[job[0]] if len(job) > 1 else job[0]
+    return (
+        f"{name} needs about {seconds:,.0f} s, longer than the timeout of {timeout_s:,} s. "
+        "It will stop there, unfinished, and the same command then continues it."
+    )
+
+
+def _training(name: str, plan: Plan, settings: Settings) -> dict[str, Any]:
     request = plan.request
-    figures: dict[str, Any] = {
+    return {
         "asset": name,
         "action": plan.decision.action,
         "run": str(plan.decision.run),
@@ -66,7 +154,10 @@ def _training(name: str, plan: Plan, settings: Settings) -> tuple[dict[str, Any]
         "estimate_basis": plan.basis,
         "notes": list(plan.notes),
     }
-    lines = [plan.describe()]
+
+
+def _size(figures: dict[str, Any]) -> list[str]:
+    lines = []
     if figures["steps"]:
         lines.append(
             "{steps:,} steps and {tokens:,} tokens at {scale} scale on {data}".format(**figures)
@@ -76,7 +167,7 @@ def _training(name: str, plan: Plan, settings: Settings) -> tuple[dict[str, Any]
         lines.append(_passes(figures["epochs"], figures["train_shards"]))
     if figures["peak_memory_gib"]:
         lines.append(f"About {figures['peak_memory_gib']:.0f} GiB of each GPU's memory")
-    return figures, "\n  ".join([*lines, *plan.notes])
+    return lines
 
 
 def _passes(epochs: float, shards: int | None) -> str:

@@ -19,6 +19,7 @@ class Terminal(Reporter):
     def __init__(self, *, as_json: bool) -> None:
         self._as_json = as_json
         self._label: str | None = None
+        self._summaries: list[str] = []
         self._bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -53,6 +54,17 @@ class Terminal(Reporter):
         else:
             output.out.print(plain(figures["asset"]), style="bold green")
             output.print_text(textwrap.indent(text, "  "))
+
+    def failure(self, asset: str, error: str) -> None:
+        if self._as_json:
+            self.result({"asset": asset, "status": "failed", "error": error}, "")
+
+    def summary(self, text: str) -> None:
+        self._summaries.append(text)
+
+    def sum_up(self) -> None:
+        for text in self._summaries:
+            (output.say if self._as_json else output.print_text)(text)
 
     def wants_to_cancel(self, run: RunId, usd_per_hour: float) -> bool:
         self.close()

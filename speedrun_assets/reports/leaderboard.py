@@ -120,11 +120,12 @@ class Group:
 
 
 def group(runs: Iterable[FinishedRun], trainables: Mapping[str, Trainable]) -> list[Group]:
-    """The language models among `runs`, the largest scale first."""
+    """The language models among `runs`, the largest scale first. A search ranks its own."""
     found: dict[Conditions, dict[Any, list[FinishedRun]]] = defaultdict(lambda: defaultdict(list))
     for run in sorted(runs, key=lambda run: run.result.finished_at):
         job, result = run.job, run.result
-        if not isinstance(job, TrainJob) or job.recipe.language_model:
+        is_trial = job.part_of == run.id.asset
+        if not is_trial and (not isinstance(job, TrainJob) or job.recipe.language_model):
             found[Conditions.of(job, result)][run.id.asset, pool(job, result)].append(run)
 
     groups = []

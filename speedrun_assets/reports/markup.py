@@ -23,6 +23,12 @@ def markdown_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> 
     return "\n".join([header, "|" + " --- |" * len(headers), *body])
 
 
+def text_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [list(map(plain, row)) for row in (headers, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
 def png_address(png: bytes) -> str:
     return "data:image/png;base64," + base64.b64encode(png).decode()
 

@@ -1,9 +1,10 @@
 """Plots, as PNG bytes. Matplotlib is imported only when one is drawn."""
 
 import io
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from speedrun_assets.reports.markup import plain
 from training_code.runs.events import Event
@@ -80,4 +81,47 @@ def loss_plot(
     axes.set_title(label(title), loc="left", fontsize=10)
     if any(curve.points for curve in curves):
         axes.legend(frameon=False)
+    return to_png(figure)
+
+
+def field_plot(
+    title: str,
+    runs: Sequence[tuple[Mapping[str, Any], float]],
+    log: Collection[str],
+    best: int,
+    best_so_far: Sequence[float] = (),
+) -> bytes:
+    """Final loss against each field, and with `best_so_far` against the runs' order too.
+
+    A run whose loss is not finite is a cross along the top. `best` is an index into `runs`.
+    """
+    from matplotlib.ticker import MaxNLocator, NullFormatter
+
+    panels = {name: [fields[name] for fields, _ in runs] for name in runs[0][0]}
+    panels = ({"trial": list(range(1, len(runs) + 1))} if best_so_far else {}) | panels
+    columns = min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+    figure = new_figure(max(3.2 * columns, 5), 3 * rows + 0.3)
+    figure.suptitle(label(title), x=0.01, ha="left", fontsize=10)
+    losses, first = [loss for _, loss in runs], None
+    for index, (name, values) in enumerate(panels.items()):
+        axes = figure.add_subplot(rows, columns, index + 1, sharey=first)
+        first = first or axes
+        if not all(type(value) in (int, float) for value in values):
+            values = list(map(label, values))
+        axes.scatter(values, [loss if math.isfinite(loss) else math.nan for loss in losses], s=14)
+        axes.scatter([values[best]], [losses[best]], s=90, marker="*", color="C1")
+        failed = [value for value, loss in zip(values, losses, strict=True) if math.isinf(loss)]
+        top = axes.get_xaxis_transform()
+        axes.plot(failed, [1] * len(failed), "x", color="C3", transform=top, clip_on=False)
+        if name == "trial":
+            axes.step(values, best_so_far, where="post", color="C1", linewidth=1)
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if name in log:
+            axes.set_xscale("log")
+            if max(values) > 5 * min(values):  # or the labels would run into each other
+                axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.set(xlabel=label(name), ylabel="" if index % columns else "final validation loss")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.2)
     return to_png(figure)

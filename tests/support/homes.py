@@ -20,9 +20,11 @@ def request_for(home, asset="tyler_step_3", **options):
     return resolve(EXPERIMENTS[asset], open_runner(home, **options).settings)[0]
 
 
-def interrupted(home, asset="tyler_step_3", *, step=4, take=1, continues=None, **options):
+def interrupted(
+    home, asset="tyler_step_3", *, step=4, take=1, continues=None, request=None, **options
+):
     """A run that got as far as a checkpoint at `step`, or with None, as far as its spec."""
-    placed = request_for(home, asset, **options)
+    placed = request or request_for(home, asset, **options)
     shard = DataFile("shard.bin", 1, "0" * 64)
     data = Dataset(
         name=placed.source.name,
@@ -32,7 +34,7 @@ def interrupted(home, asset="tyler_step_3", *, step=4, take=1, continues=None, *
         train=(shard,),
         pass_tokens=1,
     )
-    run = RunId(asset, placed.key.fingerprint, take)
+    run = RunId(placed.asset, placed.key.fingerprint, take)
     job = placed.job(run, data, open_runner(home, **options).settings, continues)
     codec.write(home / run.path / layout.JOB, job)
     if step:

@@ -105,6 +105,9 @@ class Rank:
         failures.record(f"Rank {self.rank}", message)
         sys.exit(1)
 
+    def diverge(self):
+        self.fail("Training diverged: train_loss is nan at step 3.")
+
     def lose_connection(self):
         self.fail("RuntimeError: Connection closed by peer [127.0.0.1]:4242")
 
@@ -123,8 +126,14 @@ class Rank:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def queued():
+    from training_code.engine import job_queue
+
+    return job_queue.specs()
+
+
 if __name__ == "__main__":
-    for spec in map(Path, sys.argv[1:]):
+    for spec in [*map(Path, sys.argv[1:])] or queued():
         script = json.loads(json.loads(spec.read_text())["notes"])
         for action in script.get(os.environ["RANK"], script.get("*", "")).split():
             getattr(Rank(spec.parent), action)()

@@ -16,6 +16,7 @@ from training_code.recipes.base import Recipe
 F = TypeVar("F", bound=Callable[..., Any])
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_MAX_GRAPHS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,8 +99,9 @@ class Runtime:
         """
         if not self.compiled:
             return function
-        # One process may train several recipes, each with graphs of its own for the same code.
-        torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 64)
+        # A sweep trains many shapes in one process, each with graphs of its own for the same code.
+        config = torch.compiler.config
+        config.recompile_limit = config.accumulated_recompile_limit = _MAX_GRAPHS
         return cast(F, torch.compile(function, fullgraph=True, dynamic=False))
 
 

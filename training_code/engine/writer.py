@@ -14,7 +14,7 @@ from torch import Tensor
 from training_code.engine import checkpoints
 from training_code.engine.runtime import Runtime
 from training_code.engine.wandb_tracker import Tracker
-from training_code.errors import SpeedrunError
+from training_code.errors import DIVERGED, SpeedrunError
 from training_code.families import State
 from training_code.runs import layout, machine, speedrun_log
 from training_code.runs.events import EventWriter
@@ -149,7 +149,7 @@ def _finite(metrics: dict[str, float], step: int) -> dict[str, float]:
     for name, value in metrics.items():
         if not math.isfinite(value):
             raise SpeedrunError(
-                f"Training diverged: {name} is {value} at step {step}. "
+                f"{DIVERGED}: {name} is {value} at step {step}. "
                 "Lower the learning rates, or lengthen the warm-up."
             )
     return metrics

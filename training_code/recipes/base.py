@@ -37,6 +37,8 @@ class Recipe(Tagged, ABC):
     """On a GPU, for the cost estimate."""
     splitting_fields: ClassVar[tuple[str, ...]] = ()
     """Fields that only divide the work, and so may change when a run moves to other hardware."""
+    schedule_fields: ClassVar[tuple[str, ...]] = ("steps", "val_every", "stop_at_target")
+    """Fields that no compiled graph depends on."""
 
     steps: int
     val_every: int
@@ -45,6 +47,12 @@ class Recipe(Tagged, ABC):
     compile: bool = True
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the matmuls. `auto` is bfloat16 where the hardware is fast at it."""
+
+    @property
+    def shape(self) -> str:
+        """Recipes that share it compile once between them."""
+        fields = encode(self)
+        return json.dumps({k: v for k, v in fields.items() if k not in self.schedule_fields})
 
     @abstractmethod
     def tokens_after(self, steps: int) -> int:

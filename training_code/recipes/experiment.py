@@ -37,6 +37,11 @@ class Experiment:
     parent: "Experiment | None" = None
     published: Published | None = None
 
+    @property
+    def lineage(self) -> "list[Experiment]":
+        """Itself, its parent, and so on."""
+        return [self, *(self.parent.lineage if self.parent else ())]
+
     def resolve(self, scale: Scale, overrides: Mapping[str, Any] | None = None) -> Recipe:
         recipe = self.recipe.at_scale(scale)
         for changes in (*self.changes, overrides or {}):

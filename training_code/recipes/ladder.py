@@ -48,6 +48,11 @@ class LadderRecipe(Recipe):
     app: ClassVar[str] = "tyler-nanogpt-speedrun"
     wandb_project: ClassVar[str] = "tyler-nanogpt-run"
     splitting_fields: ClassVar[tuple[str, ...]] = ("micro_batch",)
+    schedule_fields: ClassVar[tuple[str, ...]] = (
+        *Recipe.schedule_fields,
+        *("adam_lr", "muon_lr", "weight_decay", "grad_factor", "clip_norm", "train_shards"),
+        *("warmup", "warmdown", "warmup_share", "warmdown_share", "final_lr_share"),
+    )
 
     layers: int
     heads: int

@@ -62,6 +62,10 @@ class ModdedRecipe(Recipe):
     wandb_project: ClassVar[str] = "modded-nanogpt-run"
     extras: ClassVar[tuple[str, ...]] = ("flash-attention-3",)
     cold_compile_s: ClassVar[float] = 420.0
+    schedule_fields: ClassVar[tuple[str, ...]] = (
+        *Recipe.schedule_fields,
+        *("adam_lr", "muon_lr", "train_shards", *_PUBLISHED_LENGTHS),
+    )
 
     heads: int = 6
     head_dim: int = 128

@@ -28,6 +28,8 @@ class Job(Tagged):
     notes: str = ""
     owner: str | None = None
     """Who launched its latest attempt."""
+    part_of: str | None = None
+    """The search or comparison that asked for it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -97,6 +97,8 @@ class Ending:
 
     status: Literal["failed", "stopped", "over_budget"]
     message: str
+    cause: Literal["diverged", "out_of_memory"] | None = None
+    """A fault of this run's own recipe, which says nothing about the others of its launch."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,10 @@ class Attempt:
 @dataclass(frozen=True)
 class Ledger:
     attempts: tuple[Attempt, ...] = ()
+
+    @property
+    def seconds(self) -> float:
+        return sum(attempt.seconds for attempt in self.attempts)
 
     @property
     def spent_usd(self) -> float:

@@ -161,8 +161,9 @@ def test_a_measured_time_replaces_the_published_one(home):
 
     assert "published 16,303 s" in published.basis
     assert str(run) in first.basis
-    assert (first.seconds, second.seconds, shorter.seconds) == pytest.approx((605, 600, 305))
-    assert first.cost_usd == pytest.approx(605 * runner.usd_per_s(placed.hardware))
+    # That run held its machines for 605 s, as a later one of a series does. This one must start.
+    assert (first.seconds, second.seconds, shorter.seconds) == pytest.approx((645, 600, 300))
+    assert first.cost_usd == pytest.approx(645 * runner.usd_per_s(placed.hardware))
 
 
 def test_resuming_takes_whichever_checkpoint_is_further(home):

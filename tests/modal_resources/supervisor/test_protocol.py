@@ -97,7 +97,7 @@ def test_recipes_share_a_torchrun_scripts_do_not_and_finished_jobs_are_left_out(
     (done / layout.RESULT).touch()
     moved_on_from = []
 
-    assert carry_out(launch(*jobs), home, on_result=moved_on_from.append) is None
+    assert carry_out(launch(*jobs), home, on_done=moved_on_from.append) is None
 
     torchruns = [seen(folder)["torchrun"] for folder in (a, *others)]
     assert torchruns[0] == torchruns[1] and len(set(torchruns)) == 4

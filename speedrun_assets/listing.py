@@ -1,0 +1,91 @@
+"""Every run of a home as a record, for `speedrun ls` and for pandas."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from modal_resources.runner import Runner
+from modal_resources.runs import FinishedRun, Run
+from modal_resources.settings import Settings
+from speedrun_assets import checks, environment
+from speedrun_assets.catalog import Catalog
+from speedrun_assets.reports.figures import summarize
+from training_code.runs.codec import encode
+from training_code.runs.jobs import TraceJob, TrainJob
+from training_code.runs.results import TrainResult
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Folder = str | os.PathLike[str]
+
+_OF_EVERY_ROW = ("asset", "fingerprint", "take", "status", "scale", "seed", "val_loss")
+_OF_A_CURVE = (
+    *("asset", "fingerprint", "take", "scale", "seed"),
+    *("step", "tokens", "train_time_s", "val_loss"),
+)
+
+
+def results(home: Folder | None = None, target: str | None = None) -> "pd.DataFrame":
+    """A row for each run, with columns for its figures, its recipe's fields and its checks.
+
+    `home` and `target` default to those of the commands.
+    """
+    import pandas as pd
+
+    runner, trainables, rows = _open(home, target), Catalog.load().trainables, []
+    for run in runner.runs.all():
+        if isinstance(run.job, TraceJob):
+            continue
+        row = listing(run, runner)
+        if run.job and isinstance(run.result, TrainResult):
+            finished = FinishedRun(run.id, run.job, run.result)
+            row |= checks.verdicts(finished, trainables.get(run.id.asset), runner.runs)
+        recipe = row.pop("recipe", None) or {}
+        rows.append(row | {name: value for name, value in recipe.items() if name not in row})
+    columns = dict.fromkeys([*_OF_EVERY_ROW, *(name for row in rows for name in row)])
+    return pd.DataFrame(rows, columns=list(columns))
+
+
+def curves(home: Folder | None = None, target: str | None = None) -> "pd.DataFrame":
+    """A row for each validation of each finished run. Join it to `results` on the first three."""
+    import pandas as pd
+
+    rows = [
+        vars(run.id) | {"scale": run.job.scale, "seed": run.job.seed} | vars(point)
+        for run in _open(home, target).runs.finished()
+        for point in run.result.curve
+    ]
+    return pd.DataFrame(rows, columns=list(_OF_A_CURVE))
+
+
+def listing(run: Run, runner: Runner) -> dict[str, Any]:
+    figures: dict[str, Any] = {
+        "asset": run.id.asset,
+        "fingerprint": run.id.fingerprint,
+        "take": run.id.take,
+        "name": run.id.name,
+        "owner": run.owner,
+        "run_dir": runner.store.locate(run.id.path),
+        "problem": run.problem or (run.result and runner.runs.damage(run.result)),
+    }
+    if job := run.job:
+        figures |= {"scale": job.scale, "data": job.data.name, "seed": job.seed, "notes": job.notes}
+        figures["part_of"] = job.part_of
+        figures["recipe"] = encode(job.recipe) if isinstance(job, TrainJob) else None
+        if isinstance(run.result, TrainResult):
+            figures |= summarize(FinishedRun(run.id, job, run.result), runner.store)
+    if figures["problem"]:
+        return figures | {"status": "damaged" if run.result else "unreadable"}
+    if run.result:
+        return figures | {"status": "finished"}
+    ending = runner.runs.ending(run.id)
+    status = (
+        "running" if runner.backend.is_live(run.id) else ending.status if ending else "interrupted"
+    )
+    step, error = runner.runs.checkpoint_step(run.id), ending.message if ending else None
+    return figures | {"status": status, "steps": step or None, "error": error}
+
+
+def _open(home: Folder | None, target: str | None) -> Runner:
+    environment.load()
+    return Runner(Settings.from_env(home=home and os.fspath(home), target=target))

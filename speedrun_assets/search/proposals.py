@@ -1,0 +1,50 @@
+"""Optuna's next points, given the scores so far."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import optuna
+from optuna import distributions, samplers
+
+from speedrun_assets.search.space import Choices, Point, Range, Space
+
+_RANDOM_TRIALS = 5
+_MODELLED_DRAWS, _DRAWS = 10, 1000
+
+
+def propose(space: Space, scored: Sequence[tuple[Point, float]], seed: int) -> Iterator[Point]:
+    """The most promising first, and then ever less so, in case those were tried or cannot train.
+
+    The lowest score is best. The same scores and seed give the same points.
+    """
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    seed = hash((seed, len(scored))) % 2**32
+    sampler = samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS, multivariate=True)
+    study = optuna.create_study(sampler=sampler)
+    known = {name: _distribution(values) for name, values in space.items()}
+    for point, score in scored:
+        params = {name: _to_optuna(values, point[name]) for name, values in space.items()}
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=known, value=score))
+    for draw in range(_DRAWS):
+        if draw == _MODELLED_DRAWS:
+            study = optuna.create_study(sampler=samplers.RandomSampler(seed))
+        params = study.ask(known).params
+        yield {name: _from_optuna(values, params[name]) for name, values in space.items()}
+
+
+def _distribution(values: Range | Choices) -> distributions.BaseDistribution:
+    if isinstance(values, Range) and values.whole:
+        return distributions.IntDistribution(int(values.low), int(values.high), log=values.log)
+    if isinstance(values, Range):
+        return distributions.FloatDistribution(values.low, values.high, log=values.log)
+    if values.ordered:
+        return distributions.IntDistribution(0, len(values.values) - 1)
+    return distributions.CategoricalDistribution(range(len(values.values)))
+
+
+def _to_optuna(values: Range | Choices, value: Any) -> Any:
+    return value if isinstance(values, Range) else values.values.index(value)
+
+
+def _from_optuna(values: Range | Choices, param: Any) -> Any:
+    return values.rounded(param) if isinstance(values, Range) else values.values[param]
