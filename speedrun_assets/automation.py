@@ -1,6 +1,7 @@
 """Jobs, schedules and the leaderboard's refresh. Whatever can spend money starts switched off."""
 
 import os
+import warnings
 from typing import Any
 
 import dagster as dg
@@ -12,9 +13,15 @@ from speedrun_assets.catalog import JOBS, LEADERBOARD, SHARDS, Catalog, data_of
 _HISTORY = 100
 
 
+def parse_selection(text: str) -> dg.AssetSelection:
+    # Dagster's parser warns the user of its own use of a parameter.
+    with warnings.catch_warnings(action="ignore", category=dg.BetaWarning):
+        return dg.AssetSelection.from_string(text)
+
+
 def jobs() -> list[Any]:
     return [
-        dg.define_asset_job(name, selection, description=description)
+        dg.define_asset_job(name, parse_selection(selection), description=description)
         for name, (selection, description) in JOBS.items()
     ]
 

@@ -27,6 +27,7 @@ def expand(catalog: Catalog, terms: Iterable[str]) -> list[str]:
 def _ask_dagster(catalog: Catalog, term: str) -> list[str]:
     import dagster as dg
 
+    from speedrun_assets.automation import parse_selection
     from speedrun_assets.definitions import build_definitions
 
     graph = build_definitions(catalog, Settings()).resolve_asset_graph()
@@ -38,7 +39,7 @@ def _ask_dagster(catalog: Catalog, term: str) -> list[str]:
             raise SpeedrunError(f"In {term!r}, + and * need an asset. Leave them out of {name}.")
         raise unknown("asset", name, [*catalog.sweeps, *shorthands, *catalog.names], listed=0)
     try:
-        keys = dg.AssetSelection.from_string(shorthands.get(term, term)).resolve(graph)
+        keys = parse_selection(shorthands.get(term, term)).resolve(graph)
     except (dg.DagsterError, NotImplementedError):
         keys = set()
     selected = {key.to_user_string() for key in keys}

@@ -44,7 +44,8 @@ class Selection:
     @cached_property
     def jobs(self) -> list[tuple[str, ...]]:
         """The assets that train, by job. Those of a sweep share one, if they want one machine."""
-        catalog, settings, jobs = self.catalog, self.runner.settings, defaultdict(list)
+        catalog, settings = self.catalog, self.runner.settings
+        jobs: dict[tuple[str, object], list[str]] = defaultdict(list)
         settings.check()
         for name in self.names:
             if name in catalog.sweep_of and name not in settings.per_asset:

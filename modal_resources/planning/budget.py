@@ -54,9 +54,8 @@ def _in_words(plans: Sequence[Plan]) -> str:
         what = f"{named}, {len(plans)} runs"
     if not decision.launches:
         return f"{what}: {decision.action}."
-    verb, cost = decision.action, in_dollars(sum(plan.cost_usd for plan in plans))
-    if decision.from_step and len(plans) == 1:
-        verb = f"resume from step {decision.from_step}"
+    cost, alone = in_dollars(sum(plan.cost_usd for plan in plans)), len(plans) == 1
+    verb = f"resume from step {step}" if (step := decision.from_step * alone) else decision.action
     if (seconds := total_s(plans)) is not None:
         cost = f"about {seconds / 60:.1f} min, {cost}, going by {first.basis}"
     return f"{what}: {verb} on {first.request.hardware}; {cost}."

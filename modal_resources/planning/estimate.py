@@ -43,7 +43,7 @@ class Estimator:
 
     def __init__(self, runs: Runs | None) -> None:
         self._runs = runs
-        self._finished = functools.cache(runs.finished) if runs else lambda asset: []
+        self._finished = functools.cache(lambda asset: runs.finished(asset) if runs else [])
 
     def in_launch(self, request: RunRequest, warm: set[str]) -> Duration:
         """A launch starts once, and compiles once for each shape. This adds its own to `warm`."""

@@ -1,6 +1,6 @@
 """Everything that can be materialized: the built-in experiments and the user's `speedrun.toml`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -41,7 +41,7 @@ class Catalog:
     @classmethod
     def load(cls, folder: Path = Path()) -> Self:
         own = toml.load(folder / toml.FILE, EXPERIMENTS)
-        return cls(**vars(own) | {"experiments": EXPERIMENTS | own.experiments})
+        return cls(**vars(replace(own, experiments=EXPERIMENTS | own.experiments)))
 
     @cached_property
     def trainables(self) -> dict[str, Trainable]:

@@ -45,8 +45,8 @@ class SearchTable(_Terms):
         space = parse_space(self.space, parent.recipe)
         seeks = "the fewest steps" if self.goal == "steps" else "the lowest loss"
         description = self.description or f"Seeks {seeks} for {parent.name}."
-        found = {"name": name, "parent": parent, "space": space, "description": description}
-        return Search(**vars(self) | found)
+        terms: dict[str, Any] = {"parent": parent, "space": space, "description": description}
+        return Search(name=name, **vars(self) | terms)
 
     def _check(self) -> None:
         if (self.trials, self.minutes, self.max_cost_usd) == (None, None, None):

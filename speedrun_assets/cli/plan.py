@@ -19,7 +19,7 @@ from training_code.errors import SpeedrunError
 from training_code.recipes.base import Recipe
 
 _LAUNCHES = ("start", "resume")
-_CHOICES = 8
+_CHOICES = 6
 
 
 def plan(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = False) -> None:
@@ -47,9 +47,8 @@ def plan(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = 
                 output.print_json(figures)
         elif name == selection.job_of(name)[0]:
             output.print_text(_in_words(selection.job_of(name), selection))
-    for job in selection.jobs:
-        if warning := _over_timeout(job, selection):
-            output.say(warning, warning=True)
+    if warning := _over_timeout(selection):
+        output.say(warning, warning=True)
     for source in dict.fromkeys(series[0].request.source for series in selection.plans.values()):
         for news in pins.news(source, settings.data_path):
             output.say(news, warning=True)
@@ -118,20 +117,22 @@ def _choices(ranked: Sequence[Alternative]) -> str:
         )
         for place, each in enumerate(ranked)
         if place < _CHOICES
-        or not any(o.seconds < each.seconds and o.cost_usd < each.cost_usd for o in ranked)
+        or not any(o.seconds <= each.seconds and o.cost_usd < each.cost_usd for o in ranked)
     ]
     return text_table(("--gpu", "minutes", "cost", "compiling"), rows)
 
 
-def _over_timeout(job: tuple[str, ...], selection: Selection) -> str | None:
-    seconds = total_s([plan for name in job for plan in selection.plans[name]]) or 0.0
-    timeout_s = selection.runner.settings.timeout_s
-    if seconds <= timeout_s:
+def _over_timeout(selection: Selection) -> str | None:
+    timeout_s, late = selection.runner.settings.timeout_s, []
+    for job in selection.jobs:
+        seconds = total_s([plan for name in job for plan in selection.plans[name]]) or 0.0
+        name = selection.catalog.sweep_of[job[0]] if len(job) > 1 else job[0]
+        late += [f"{name} (about {seconds:,.0f} s)"] * (seconds > timeout_s)
+    if not late:
         return None
-    name = selection.catalog.sweep_of[job[0]] if len(job) > 1 else job[0]
     return (
-        f"{name} needs about {seconds:,.0f} s, longer than the timeout of {timeout_s:,} s. "
-        "It will stop there, unfinished, and the same command then continues it."
+        f"Longer than the timeout of {timeout_s:,} s: {', '.join(late)}. "
+        "A job stops there, unfinished, and the same command then continues it."
     )
 
 

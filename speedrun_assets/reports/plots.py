@@ -112,8 +112,7 @@ def field_plot(
         axes.scatter(values, [loss if math.isfinite(loss) else math.nan for loss in losses], s=14)
         axes.scatter([values[best]], [losses[best]], s=90, marker="*", color="C1")
         failed = [value for value, loss in zip(values, losses, strict=True) if math.isinf(loss)]
-        top = axes.get_xaxis_transform()
-        axes.plot(failed, [1] * len(failed), "x", color="C3", transform=top, clip_on=False)
+        axes.plot(failed, [0.97] * len(failed), "xC3", transform=axes.get_xaxis_transform())
         if name == "trial":
             axes.step(values, best_so_far, where="post", color="C1", linewidth=1)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -111,7 +111,7 @@ class SearchReport:
             loss = _mean(self.winner or [self.best]) or math.inf
             verb = "reaches" if loss <= goal.target_loss else "does not reach"
             steps, before = self.best.point["steps"], goal.start["steps"]
-            yield f"It {verb} {goal.target_loss:g} in {steps:,} steps. The parent takes {before:,}."
+            yield f"It {verb} {goal.target_loss:g} in {steps:,} steps. The parent has {before:,}."
         elif self.best.point == goal.start:
             yield "No trial beat the parent's own values."
         elif (p := self._p_lower_loss()) is not None and winner and parent:

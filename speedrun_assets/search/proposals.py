@@ -1,6 +1,11 @@
-"""Optuna's next points, given the scores so far."""
+"""Optuna's next points, given the scores so far.
 
+Its Gaussian process needs far fewer trials than its default sampler, and trials are what cost.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
+from statistics import median
 from typing import Any
 
 import optuna
@@ -8,8 +13,8 @@ from optuna import distributions, samplers
 
 from speedrun_assets.search.space import Choices, Point, Range, Space
 
-_RANDOM_TRIALS = 5
-_MODELLED_DRAWS, _DRAWS = 10, 1000
+_RANDOM_TRIALS = 4
+_MODELLED_DRAWS, _DRAWS = 3, 1000
 
 
 def propose(space: Space, scored: Sequence[tuple[Point, float]], seed: int) -> Iterator[Point]:
@@ -19,10 +24,10 @@ def propose(space: Space, scored: Sequence[tuple[Point, float]], seed: int) -> I
     """
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     seed = hash((seed, len(scored))) % 2**32
-    sampler = samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS, multivariate=True)
+    sampler = samplers.GPSampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
     study = optuna.create_study(sampler=sampler)
     known = {name: _distribution(values) for name, values in space.items()}
-    for point, score in scored:
+    for (point, _), score in zip(scored, _tamed([score for _, score in scored]), strict=True):
         params = {name: _to_optuna(values, point[name]) for name, values in space.items()}
         study.add_trial(optuna.trial.create_trial(params=params, distributions=known, value=score))
     for draw in range(_DRAWS):
@@ -30,6 +35,14 @@ def propose(space: Space, scored: Sequence[tuple[Point, float]], seed: int) -> I
             study = optuna.create_study(sampler=samplers.RandomSampler(seed))
         params = study.ask(known).params
         yield {name: _from_optuna(values, params[name]) for name, values in space.items()}
+
+
+def _tamed(scores: Sequence[float]) -> list[float]:
+    """A run that blows up would flatten all others. One that failed is as bad as the worst."""
+    finite = [score for score in scores if math.isfinite(score)] or [0.0]
+    best, worst = min(finite), max(finite)
+    unit = median(finite) - best or worst - best or 1.0
+    return [math.log1p((min(score, worst + unit) - best) / unit) for score in scores]
 
 
 def _distribution(values: Range | Choices) -> distributions.BaseDistribution:

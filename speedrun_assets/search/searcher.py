@@ -205,10 +205,11 @@ class Searcher:
         return request
 
     def _recall(self, planner: Planner) -> None:
-        self._guess, runs, found = planner.estimator.alone(self.corners[0]), planner.runs, []
-        for asset in (self.search.name, self.search.parent.name) if runs else ():
-            found += filter(None, (self._as_trial(run, runs) for run in runs.all(asset)))
-        self._known = {}
+        self._guess, self._known = planner.estimator.alone(self.corners[0]), {}
+        if (runs := planner.runs) is None:
+            return
+        stored = [*runs.all(self.search.name), *runs.all(self.search.parent.name)]
+        found = filter(None, (self._as_trial(run, runs) for run in stored))
         for trial in sorted(found, key=lambda trial: trial.started_at):
             if not (trial.run and self.settings.force):
                 self._known[replace(trial.id, take=1)] = trial
