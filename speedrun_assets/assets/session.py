@@ -136,7 +136,8 @@ def speedrun_asset(
                     raise session.refusal
                 yield from work(session)
             except (SpeedrunError, OSError) as error:
-                session.display.failure(spec["name"], explain(error))
+                if not session.refusal:  # which is the command's failure, and no asset's
+                    session.display.failure(spec["name"], explain(error))
                 raise dg.Failure(plain(explain(error)), allow_retries=False) from None
 
         return dg.asset(materialize, required_resource_keys={"session"}, **spec)

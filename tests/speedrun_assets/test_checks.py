@@ -1,6 +1,7 @@
 import pytest
 
 from speedrun_assets import checks
+from speedrun_assets.assets.check_results import check_result
 from speedrun_assets.reports.figures import mfu, record_obstacles, summarize
 from tests.support.homes import finished, open_runner
 from training_code.data.shards import write_shard
@@ -62,7 +63,7 @@ def test_matches_published(home, asset, moved, options, passed):
 
 def test_a_check_that_does_not_apply_says_so_and_does_not_pass(home):
     finding = apply(checks.matches_published, finished(home), home)
-    result = checks.check_result(checks.matches_published, [checks.Finding(True, ""), finding])
+    result = check_result(checks.matches_published, [checks.Finding(True, ""), finding])
     assert not result.passed
     assert result.description.startswith("Does not apply")
     assert result.severity.value == "WARN"

@@ -49,7 +49,8 @@ class Site:
     def materialize(self, on_event):
         runner, reporter = self.open_runner(), mock.Mock()
         reporter.event.side_effect = lambda run, event: on_event(event)
-        return runner.carry_out(self.plan(runner), reporter)
+        runner.carry_out(plans := self.plan(runner), reporter)
+        return runner.results(plans)
 
     def copy_the_result(self):
         self.cloud.volume(str(layout.RUNS))

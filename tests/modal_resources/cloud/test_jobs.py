@@ -205,6 +205,24 @@ def test_a_preempted_cluster_starts_again_and_counts_both_attempts(modal_cloud, 
     assert len(read_ledger(modal_cloud.file(RUN.path)).attempts) == 2
 
 
+def test_a_warm_worker_is_one_call_and_finds_its_job_again_after_a_preemption(modal_cloud, backend):
+    first = job("first")
+    backend.submit(launch(first, worker="w"))
+    list(backend.follow(first.run))
+    assert backend.store.exists(first.run.path / layout.RESULT)
+
+    assert backend.submit(launch(TRAINS, worker="w"))
+    (call,) = modal_cloud.calls
+    running(call)
+    call.preempt()
+    (running(call, start=2) / "go").touch()
+    list(backend.follow(RUN))
+    backend.dismiss("w", wait=True)
+
+    assert backend.store.exists(RUN.path / layout.RESULT) and modal_cloud.calls == [call]
+    assert not backend.is_live(RUN)
+
+
 @pytest.mark.soak
 def test_the_cost_cap_stops_a_job_and_counts_every_attempt(modal_cloud, backend):
     cap_usd = RESERVE_S + 10  # at a dollar a second

@@ -233,3 +233,31 @@ def test_ray_is_asked_for_before_anything_starts(backend, monkeypatch):
     with pytest.raises(SpeedrunError, match="pip install"):
         backend.submit(launch(job("one"), launcher="ray"))
     assert not backend.home.exists()
+
+
+def test_a_warm_worker_takes_jobs_from_any_client_until_it_is_dismissed(backend):
+    def torchrun_of(each):
+        client = LocalBackend(backend.home)
+        folder = start(client, each, worker="w")
+        events_of(client, each)
+        assert (folder / layout.RESULT).exists()
+        return json.loads((folder / "seen-0").read_text())["torchrun"]
+
+    first, second = torchrun_of(job("a")), torchrun_of(job("b"))
+    backend.dismiss("w", wait=True)
+    third = torchrun_of(job("c"))
+    backend.dismiss("w", wait=True)
+
+    assert first == second != third
+
+
+def test_a_job_that_a_warm_worker_took_can_be_cancelled(backend):
+    first, second = job("a"), job("b", "train")
+    start(backend, first, worker="w")
+    events_of(backend, first)
+    rank = process_named_in(start(backend, second, worker="w") / "pid-0")
+    assert not backend.submit(launch(second, worker="w"))
+
+    backend.cancel(second.run)
+
+    assert backend.ending(second.run).status == "stopped" and not is_alive(rank)

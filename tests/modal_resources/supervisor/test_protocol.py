@@ -294,3 +294,51 @@ def test_ranks_run_apart_from_the_users_folder(home, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", os.path.relpath(os.environ["PYTHONPATH"]))
     assert carry_out(launch(job("one")), home) is None
+
+
+class Queued:
+    """An inbox that clients have filled already."""
+
+    def __init__(self, home, *jobs):
+        self.jobs, self.closed = list(jobs), False
+        submit(launch(*jobs), home)
+
+    def take(self, *, last_call):
+        self.closed = last_call and not self.jobs
+        return self.jobs.pop(0) if self.jobs else None
+
+
+def test_a_sweep_carries_on_past_a_divergence_and_past_nothing_else(home):
+    jobs = [job("a", "diverge"), job("b"), job("c", "fail"), job("d")]
+    a, b, c, d = (home / each.run.path for each in jobs)
+
+    carry_out(launch(*jobs, carry_on=True), home)
+
+    assert ending_in(a).cause == "diverged" and (b / layout.RESULT).exists()
+    assert ending_in(c).cause is None and "never started" in ending_in(d).message
+
+
+def test_a_warm_worker_keeps_its_ranks_on_every_node_until_it_is_idle(home, tmp_path, monkeypatch):
+    monkeypatch.setattr(protocol, "IDLE_S", 0.2)
+    first, *later = jobs = [job("a"), job("b"), job("c", {"1": "diverge", "0": "train"}), job("d")]
+    homes, inbox = [home, tmp_path / "other"], Queued(home, *later)
+    plan = launch(first, nodes=2, worker="w", carry_on=True, usd_per_s=1.0)
+
+    assert run_cluster(homes, plan, inbox=inbox) is None
+
+    for rank, own in enumerate(homes):
+        a, b, d = (seen(own / each.run.path, rank)["torchrun"] for each in jobs if each != later[1])
+        assert a == b != d
+    assert ending_in(home / later[1].run.path).cause == "diverged" and inbox.closed
+    attempts = [attempt for each in jobs for attempt in read_ledger(home / each.run.path).attempts]
+    assert all(one.seen_at == next_.started_at for one, next_ in itertools.pairwise(attempts))
+
+
+def test_a_warm_workers_cap_covers_all_its_jobs(home):
+    first, second = job("a"), job("b", "train")
+    plan = launch(first, worker="w", usd_per_s=1.0, max_cost_usd=protocol.RESERVE_S + 100)
+    codec.write(home / second.run.path / layout.LEDGER, Ledger((Attempt(0.0, 60.0, 1.0),)))
+    codec.write(home / first.run.path / layout.LEDGER, Ledger((Attempt(0.0, 60.0, 1.0),)))
+
+    assert carry_out(plan, home, inbox=Queued(home, second)) is None
+    assert ending_in(home / second.run.path).status == "over_budget"

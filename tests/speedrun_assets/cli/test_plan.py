@@ -105,3 +105,48 @@ def test_running_on_modal_without_credentials_names_the_command(home):
     assert (
         "modal token new" in invoke("run", "tyler_step_3", "--target", "modal", home=home).refusal
     )
+
+
+def test_a_sweep_compiles_once_for_each_shape(home):
+    (home.parent / "speedrun.toml").write_text(
+        "[recipes.rates]\nparent = 'modded_nanogpt'\nsweep.adam_lr = [0.004, 0.006, 0.008, 0.01]\n"
+        "[recipes.both]\nparent = 'modded_nanogpt'\nsweep = {adam_lr = [1, 2], block = [8, 9]}"
+    )
+
+    def seconds(*args):
+        return sum(p["estimated_time_s"] for p in plan(*args, "--target", "modal", home=home).lines)
+
+    assert seconds("rates") == pytest.approx(seconds("modded_nanogpt", "--runs", 4))
+    assert seconds("both") == pytest.approx(seconds("rates") + 420)
+    said = invoke("plan", "rates", "--target", "modal", home=home, SPEEDRUN_SCALE="").out
+    assert said.count("4 runs: start") == said.count("1,575 steps") == 1
+
+
+def test_it_picks_the_cheapest_or_the_fastest_machine_that_fits(home):
+    on_modal = ("modded_nanogpt", "--target", "modal")
+    cheapest, fastest = (
+        plan(*on_modal, "--gpu", g, home=home).json for g in ("cheapest", "FASTEST")
+    )
+
+    choices = cheapest["alternatives"]
+    assert cheapest["hardware"] == "1 x H100"
+    assert cheapest["estimated_cost_usd"] == min(each["estimated_cost_usd"] for each in choices)
+    assert fastest["estimated_time_s"] == min(each["estimated_time_s"] for each in choices)
+    assert not [each for each in choices if each["gpu"] in ("L4:1", "A10:1")]  # too little memory
+    assert all(0 < each["compile_share"] < 1 for each in choices)
+    assert "--target modal" in plan("modded_nanogpt", "--gpu", "cheapest", home=home).refusal
+
+
+def test_a_refusal_names_a_machine_that_fits_if_there_is_one(home):
+    def said(cap):
+        return plan("modded_nanogpt", "--target", "modal", "--max-cost", cap, home=home).err
+
+    assert "With --gpu H100:1 it fits, at about $1.44" in said(3)
+    assert "over the cap" in said(1) and "it fits" not in said(1)
+
+
+def test_it_times_a_run_on_cpus_and_warns_of_the_timeout(home):
+    planned = plan("tyler_step_3", "--scale", "full", home=home)
+    assert planned.json["estimated_time_s"] > 86_400
+    assert "Longer than the timeout of 86,400 s: tyler_step_3" in planned.err
+    assert "timeout" not in plan("tyler_step_3", home=home).err

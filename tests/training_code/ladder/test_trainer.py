@@ -90,7 +90,10 @@ def test_a_second_compiled_trainer_compiles_nothing_and_resumes_bit_for_bit(tmp_
     whole = trainer_for(recipe, tmp_path, runtime)
     train(whole, range(2))
     with torch.compiler.set_stance("fail_on_recompile"):
-        train(trainer_for(replace(recipe, adam_lr=0.1, steps=3), tmp_path, runtime, seed=1), [0])
+        # A sweep is priced as if these compiled nothing.
+        rescheduled = replace(recipe, **dict.fromkeys(recipe.schedule_fields, 1))
+        assert rescheduled.shape == recipe.shape
+        train(trainer_for(rescheduled, tmp_path, runtime, seed=1), [0])
         resumed = trainer_for(recipe, tmp_path, runtime, seed=2)
         resumed.load(copy_of(whole))
         assert train(resumed, range(2, 5)) == train(whole, range(2, 5))
