@@ -38,8 +38,8 @@ def _setting(default: Any, description: str, **more: Any) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     # What to train
-    scale: Literal["auto", "smoke", "tiny", "full"] = _setting(
-        "auto", "smoke takes seconds, tiny minutes. auto: tiny locally, full on Modal."
+    scale: Literal["auto", "smoke", "tiny", "sprint", "full"] = _setting(
+        "auto", "sprint is a race for a laptop, smoke a test. auto: sprint here, full on Modal."
     )
     overrides: dict[str, Any] = _setting({}, "Recipe fields to change.", flag="--set KEY=VALUE")
     seed: int = _setting(0, "Decides the initial weights.", least=0)
@@ -52,8 +52,8 @@ class Settings:
     # On what
     data: str | None = _setting(
         None,
-        "builtin, fineweb, fineweb-edu, a path, a glob or an hf:// address. "
-        "Default: fineweb at full scale, else builtin.",
+        "speeches, builtin, fineweb, fineweb-edu, a path, a glob or an hf:// address. "
+        "Default: speeches in a sprint, fineweb at full scale, else builtin.",
     )
     pairs: str | None = _setting(
         None, "Sentence pairs for ddp_basic. Default: MRPC at full scale, else generated pairs."
@@ -150,11 +150,13 @@ class Settings:
     def chosen_scale(self) -> Scale:
         if self.scale != "auto":
             return self.scale
-        return "full" if self.target == "modal" else "tiny"
+        return "full" if self.target == "modal" else "sprint"
 
     @property
     def chosen_data(self) -> str:
-        return self.data or ("fineweb" if self.chosen_scale == "full" else "builtin")
+        return self.data or {"sprint": "speeches", "full": "fineweb"}.get(
+            self.chosen_scale, "builtin"
+        )
 
     @property
     def chosen_owner(self) -> str:

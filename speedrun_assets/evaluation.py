@@ -17,7 +17,7 @@ from training_code.runs.files import sha256_of, short_hash
 
 PROMPTS = ("The meaning of life is", "Here is how it works:", "def main():")
 _SAMPLING = Sampling(max_tokens=48)
-_DEFAULT_ROWS = {"smoke": 16, "tiny": 200, "full": 1000}
+_DEFAULT_ROWS = {"smoke": 16, "tiny": 200, "sprint": 200, "full": 1000}
 _FOLDER = "evaluations"
 
 

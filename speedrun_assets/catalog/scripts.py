@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from training_code.data.spec import SMALL_VOCABS, VOCAB
 from training_code.errors import SpeedrunError, unknown
+from training_code.recipes.base import SPRINT_VOCAB
 from training_code.recipes.script import Script
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -30,6 +32,7 @@ class ScriptTable:
     packages: tuple[str, ...] = ()
     dockerfile: str | None = None
     train_shards: int = Script.train_shards
+    vocab: int | None = None
     gpu: str | None = None
     minutes: float | None = None
 
@@ -37,6 +40,11 @@ class ScriptTable:
         for key, value in (("train_shards", self.train_shards), ("minutes", self.minutes)):
             if value is not None and not 0 < value < math.inf:
                 raise SpeedrunError(f"{key} is {value}. Set it above 0.")
+        if self.vocab is not None and not SMALL_VOCABS.start <= self.vocab <= VOCAB:
+            raise SpeedrunError(
+                f"vocab is {self.vocab}. Set it from {SMALL_VOCABS.start} to {VOCAB:,}. "
+                f"A sprint's is {SPRINT_VOCAB}."
+            )
         for package in self.packages:
             if package.startswith("-") or not package.isprintable():
                 raise SpeedrunError(
@@ -89,6 +97,7 @@ class ScriptTable:
             packages=self.packages,
             dockerfile=dockerfile,
             train_shards=self.train_shards,
+            vocab=self.vocab,
             gpu=self.gpu,
             minutes=self.minutes,
         )

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from modal_resources.planning.request import source_for
 from modal_resources.settings import Settings
 from speedrun_assets.catalog.searches import Search
 from speedrun_assets.search.space import Choices, Point, Range, Space
@@ -123,9 +124,8 @@ def goal_of(search: Search, settings: Settings) -> LowestLoss:
     start = {name: getattr(parent, name) for name in space}
     if search.goal == "loss":
         return LowestLoss(space, start, settings.seed)
-    if not (
-        target := search.target_loss or target_loss(settings.chosen_scale, settings.chosen_data)
-    ):
+    target = search.target_loss or target_loss(settings.chosen_scale, source_for(parent, settings))
+    if not target:
         raise SpeedrunError(
             f"There is no target at {settings.chosen_scale} scale on {settings.chosen_data}. "
             f"Add the loss to reach to [searches.{search.name}], as in target_loss = 6.5."

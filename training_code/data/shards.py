@@ -104,6 +104,8 @@ def write_blocks(path: Path, blocks: Iterable[Tokens]) -> DataFile:
         with scratch.open("wb") as file:
             file.seek(HEADER_BYTES)
             tokens = sum(file.write(block.data) for block in blocks) // TOKEN.itemsize
+            if tokens > MAX_SHARD_TOKENS:
+                raise SpeedrunError(f"{path} would exceed 2**31 tokens. Use smaller shards.")
             file.seek(0)
             file.write(header(tokens))
         return DataFile(path.name, tokens, sha256_of(scratch))

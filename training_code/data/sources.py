@@ -5,20 +5,28 @@ Planning imports this, so each preparer and its libraries are imported only when
 
 import difflib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path, PurePath, PurePosixPath
 from types import ModuleType
 
 from training_code.data import listing
-from training_code.data.hashes import content_hashes
+from training_code.data.hashes import content_hashes, remembered
 from training_code.data.hub import official
 from training_code.data.hub.official import OFFICIAL
 from training_code.data.pairs.prepare import prepare_pairs
-from training_code.data.spec import MAX_SHARD_TOKENS, Dataset, Need, OnProgress, Source
+from training_code.data.spec import (
+    MAX_SHARD_TOKENS,
+    SMALL_VOCABS,
+    Dataset,
+    Need,
+    OnProgress,
+    Source,
+)
 from training_code.data.text import builtin
 from training_code.errors import SpeedrunError
 from training_code.runs.files import short_hash
 
-NAMES = ("builtin", *OFFICIAL)
+NAMES = ("speeches", "builtin", *OFFICIAL)
 MIN_SHARD_TOKENS = 100
 
 _READING = 1
@@ -35,6 +43,11 @@ def identify(data: str, root: Path, *, shard_tokens: int | None = None) -> Sourc
     if data in OFFICIAL:
         _refuse_resharding(data, shard_tokens)
         return official.identify(data, root)
+    if data == "speeches":
+        from training_code.data.text.speeches import VERSION
+
+        _refuse_resharding(data, shard_tokens)
+        return Source(type=data, name=data, version=VERSION, folder=f"corpora/{VERSION}")
     if data == "builtin":
         contents = content_hashes(builtin.library_files(), root)
         version = short_hash(["builtin", _READING, contents, shard_tokens])
@@ -48,41 +61,73 @@ def identify(data: str, root: Path, *, shard_tokens: int | None = None) -> Sourc
 
 
 def narrowed(source: Source, need: Need, root: Path) -> Source:
-    """The data as `need` reads it. For a small run on the hub's shards, this fetches prefixes."""
-    if source.type != "hub-shards" or source.problem:
-        return source
-    from training_code.data.hub import prefixes
+    """The data as `need` reads it: only the beginnings of the hub's shards for a small run, which
+    this fetches, and spelled in a small vocabulary if GPT-2's tokens do not fit the run's.
+    """
+    if source.type == "hub-shards" and not source.problem:
+        from training_code.data.hub import prefixes
 
-    try:
-        return prefixes.narrowed(source, need, root)
-    except SpeedrunError as error:
-        return source.unresolved(error)
+        try:
+            source = prefixes.narrowed(source, need, root)
+        except SpeedrunError as error:
+            return source.unresolved(error)
+    if source.problem or need.vocab not in SMALL_VOCABS or _fits(source, need.vocab, root):
+        return source
+    if need.eot not in (None, need.vocab - 1):
+        raise SpeedrunError(
+            f"In a vocabulary of {need.vocab:,}, the documents of {source.name} start with the id "
+            f"{need.vocab - 1}, not {need.eot}. Set eot_token to that, or bos in modded_nanogpt."
+        )
+    version = short_hash([source.version, need.vocab])
+    own = {"version": version, "folder": f"small-vocab/{version}", "former_version": None}
+    return replace(source, **own, vocab=need.vocab, original=source)
 
 
 def pass_tokens(source: Source, need: Need, root: Path) -> int | None:
     """Tokens in one pass, if known without the network or a tokenizer. Refuses too few."""
+    if source.original:
+        from training_code.data import small_vocab
+
+        whole = pass_tokens(source.original, small_vocab.of_the_original(need), root)
+        return whole and small_vocab.pass_tokens(source, need, root, whole)
     tokens: int | None = _preparer(source).pass_tokens(source, need, root)
     return tokens
 
 
 def prepare(source: Source, need: Need, root: Path, on_progress: OnProgress) -> Dataset:
     """Fetch or tokenize what `need` calls for and is missing or damaged."""
+    from training_code.data import small_vocab, val_bytes
+
     if source.problem:
         raise SpeedrunError(source.problem)
     if source.type.startswith("pairs"):
         return prepare_pairs(source, need, root, on_progress)
-    if source.type == "builtin":
-        source = builtin.as_file(source, root)
-    dataset: Dataset = _preparer(source).prepare(source, need, root, on_progress)
+    if source.original:
+        whole = prepare(source.original, small_vocab.of_the_original(need), root, on_progress)
+        dataset = small_vocab.prepare(source, need, root, on_progress, whole)
+    else:
+        source = builtin.as_file(source, root) if source.type == "builtin" else source
+        dataset = _preparer(source).prepare(source, need, root, on_progress)
+    if need.val_tokens and (source.original or not source.type.endswith("shards")):
+        return replace(dataset, val_bytes=val_bytes.count(dataset, need.val_tokens, root))
     return dataset
 
 
 def _preparer(source: Source) -> ModuleType:
     from training_code.data import own_shards
     from training_code.data.hub import shards as hub_shards
-    from training_code.data.text import corpus
+    from training_code.data.text import corpus, speeches
 
-    return {"shards": own_shards, "hub-shards": hub_shards}.get(source.type, corpus)
+    preparers = {"shards": own_shards, "hub-shards": hub_shards, "speeches": speeches}
+    return preparers.get(source.type, corpus)
+
+
+def _fits(source: Source, vocab: int, root: Path) -> bool:
+    """Only a user's shards can, which another tokenizer may have made."""
+    from training_code.data.folders import largest_id
+
+    largest = (remembered(largest_id, [Path(file)], root)[0] for file in source.files)
+    return source.type == "shards" and all(id < vocab for id in largest)
 
 
 def _identify_files(data: str, root: Path, shard_tokens: int | None) -> Source:

@@ -14,6 +14,8 @@ from training_code.runs.files import sha256_of
 EOT = 50256
 VOCAB = 50304
 """GPT-2's 50,257 tokens, padded to a multiple of 128."""
+SMALL_VOCABS = range(257, EOT + 1)
+"""Sizes that GPT-2's vocabulary can be cut to: its 256 bytes, some merges and the end of text."""
 MAX_SHARD_TOKENS = 2**31 - 1
 
 _SMALLER = "Make updates smaller (rows_per_step and seq_len, or micro_tokens in modded_nanogpt)"
@@ -87,6 +89,9 @@ class Source:
     """What the user should hear, such as the files of a folder that were left out."""
     problem: str | None = None
     """Why the hub did not tell its version. It can then be planned with, and not prepared."""
+    vocab: int | None = None
+    original: "Source | None" = None
+    """If it is other data, spelled in the first `vocab` of GPT-2's tokens."""
 
     @property
     def on_hub(self) -> bool:
@@ -115,6 +120,8 @@ class Need:
     single_pass: bool = False
     """The data must hold all of `train_tokens`, because the run may not cycle."""
     vocab: int = VOCAB
+    eot: int | None = None
+    """The id by which it tells documents apart, if it does."""
 
     def covers(self, train_sizes: Sequence[int]) -> bool:
         """Whether a run would read nothing beyond training shards of so many tokens."""
@@ -194,6 +201,10 @@ class Dataset:
     """Tokens in one pass over the training data, also those that no run needed to fetch."""
     notes: tuple[str, ...] = ()
     """What the user should hear, such as a count of empty documents."""
+    vocab: int | None = None
+    """Set if its tokens are only the first so many of GPT-2's."""
+    val_bytes: int | None = None
+    """Of the text that the run is validated on. None if the shards came ready-made."""
 
     @property
     def hashes(self) -> dict[PurePosixPath, str]:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import tiktoken
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -36,6 +37,12 @@ class LanguageModel:
     head: Callable[[Tensor], Tensor]
     context: int
     """The most tokens that it is shown at once."""
+    vocab: int | None = None
+    """Set if it knows only the first so many of GPT-2's tokens."""
+
+    @property
+    def tokenizer(self) -> tiktoken.Encoding:
+        return gpt2(self.vocab)
 
     @torch.no_grad()
     def logits(self, tokens: Tensor) -> Tensor:
@@ -47,23 +54,23 @@ class LanguageModel:
         """The prompt and what follows it, up to the end of the document. See `Sampling`."""
         sampling = Sampling(**settings)
         generator = torch.Generator().manual_seed(sampling.seed)
-        tokens = _document(prompt)
+        tokens, eot = self._document(prompt), self.tokenizer.eot_token
         for count in range(sampling.max_tokens):
             hidden = self.body(torch.tensor([tokens[-self.context :]]))
-            logits = self.head(hidden[0, -1])[: EOT + 1]  # padding spells nothing
+            logits = self.head(hidden[0, -1])[: eot + 1]  # padding spells nothing
             if count == 0:
-                logits[EOT] = -math.inf  # an empty sample shows nothing
+                logits[eot] = -math.inf  # an empty sample shows nothing
             token = _draw(logits, sampling, generator)
-            if token == EOT:
+            if token == eot:
                 break
             tokens.append(token)
-        return gpt2().decode(tokens[1:])
+        return self.tokenizer.decode(tokens[1:])
 
     @torch.no_grad()
     def ending_losses(self, beginning: str, endings: Sequence[str]) -> list[Tensor]:
         """The loss at each token of each ending. A beginning that does not fit loses its start."""
-        opening = _document(beginning)
-        spelled = [gpt2().encode_ordinary(ending)[: self.context] for ending in endings]
+        opening = self._document(beginning)
+        spelled = [self.tokenizer.encode_ordinary(ending)[: self.context] for ending in endings]
         inputs = [torch.tensor((opening + ending)[-self.context - 1 :]) for ending in spelled]
         hidden = self.body(pad_sequence([ids[:-1] for ids in inputs], batch_first=True))
         lengths = [len(ending) for ending in spelled]
@@ -71,6 +78,10 @@ class LanguageModel:
         targets = torch.tensor([token for ending in spelled for token in ending])
         losses = F.cross_entropy(self.head(torch.cat(states)), targets, reduction="none")
         return list(losses.split(lengths))
+
+    def _document(self, text: str) -> list[int]:
+        """As in training, where every document opens with the end-of-text token."""
+        return [self.tokenizer.eot_token, *self.tokenizer.encode_ordinary(text)]
 
 
 def load_model(run_dir: str | Path) -> LanguageModel:
@@ -83,9 +94,11 @@ def load_model(run_dir: str | Path) -> LanguageModel:
         )
     job = codec.read(Job, folder / layout.JOB)
     recipe = job.recipe if isinstance(job, TrainJob) else None
-    if not isinstance(recipe, LadderRecipe | ModdedRecipe) or recipe.vocab <= EOT:
+    if not isinstance(recipe, LadderRecipe | ModdedRecipe) or not (
+        job.data.vocab or recipe.vocab > EOT
+    ):
         raise SpeedrunError(
-            f"{job.run.asset} is not a built-in language model with GPT-2's vocabulary. "
+            f"{job.run.asset} is not a built-in language model of GPT-2's tokens. "
             "Choose a step of the ladder, modded_nanogpt, or a recipe derived from one."
         )
     weights = folder / layout.WEIGHTS
@@ -97,7 +110,7 @@ def load_model(run_dir: str | Path) -> LanguageModel:
             f"{weights} is missing or has been altered. Restore it, or train {job.run.asset} again."
         )
     with torch.random.fork_rng(devices=[]):  # drawing initial weights must not disturb the caller
-        model = _build(recipe)
+        model = replace(_build(recipe), vocab=job.data.vocab)
     model.network.load_state_dict(checkpoints.read_weights(weights))
     return model
 
@@ -108,11 +121,6 @@ def _build(recipe: LadderRecipe | ModdedRecipe) -> LanguageModel:
         return LanguageModel(gpt, gpt, gpt.logits, recipe.seq_len)
     modded = ModdedGPT(recipe)
     return LanguageModel(modded, modded.hidden, modded.logits, recipe.max_doc)
-
-
-def _document(text: str) -> list[int]:
-    """As in training, where every document opens with the end-of-text token."""
-    return [EOT, *gpt2().encode_ordinary(text)]
 
 
 def _draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:

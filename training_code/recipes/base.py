@@ -9,14 +9,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
-from training_code.data.spec import Need
+from training_code.data.spec import EOT, Need
 from training_code.errors import SpeedrunError, unknown
 from training_code.runs.codec import Tagged, decode, encode
 
-Scale = Literal["smoke", "tiny", "full"]
+Scale = Literal["smoke", "tiny", "sprint", "full"]
 SCALES: tuple[Scale, ...] = typing.get_args(Scale)
 
 TARGET_LOSS = 3.28
+SPRINT_VOCAB = 2048
+SPRINT_VAL_TOKENS = 16_384
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,8 @@ class Recipe(Tagged, ABC):
     """What a cloud image must add for it."""
     cold_compile_s: ClassVar[float] = 120.0
     """On a GPU, for the cost estimate."""
+    eot_field: ClassVar[str | None] = None
+    """The field that holds the id between documents."""
     splitting_fields: ClassVar[tuple[str, ...]] = ()
     """Fields that only divide the work, and so may change when a run moves to other hardware."""
     schedule_fields: ClassVar[tuple[str, ...]] = ("steps", "val_every", "stop_at_target")
@@ -99,6 +103,9 @@ class Recipe(Tagged, ABC):
             if isinstance(value, str) and hints[name] not in (str, str | None):
                 value = _parse(value)
             values[name] = decode(hints[name], value, name)
+        eot = self.eot_field
+        if eot and "vocab" in values and EOT > getattr(self, eot) == vars(self)["vocab"] - 1:
+            values.setdefault(eot, min(values["vocab"] - 1, EOT))  # it stays a small one's last
         return dataclasses.replace(self, **values)
 
     def difference(self, other: "Recipe") -> dict[str, tuple[Any, Any]]:

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, Self
 from training_code.data.spec import EOT, VOCAB, Need
 from training_code.errors import SpeedrunError
 from training_code.ops import LOSS_CHUNK_TOKENS
-from training_code.recipes.base import Recipe, Scale
+from training_code.recipes.base import SPRINT_VAL_TOKENS, SPRINT_VOCAB, Recipe, Scale
 
 _FULL_UPDATE_TOKENS = 524_288
 # Larger micro-batches take more memory and run no faster.
@@ -24,9 +24,11 @@ class _Size:
     run_tokens: int
     val_tokens: int
     validations: int
+    layers: int = 2
+    vocab: int | None = None
 
 
-# Every step gets the same tokens, so that their losses can be compared.
+# Every step gets the same tokens. A sprint's then takes its own number from `recipes/sprint.py`.
 _SIZES = {
     "smoke": _Size(
         width=32, context=16, update_tokens=256, run_tokens=2048, val_tokens=512, validations=2
@@ -39,6 +41,16 @@ _SIZES = {
         val_tokens=16_384,
         validations=4,
     ),
+    "sprint": _Size(
+        layers=4,
+        width=128,
+        vocab=SPRINT_VOCAB,
+        context=128,
+        update_tokens=2048,
+        run_tokens=819_200,
+        val_tokens=SPRINT_VAL_TOKENS,
+        validations=16,
+    ),
 }
 
 
@@ -47,6 +59,7 @@ class LadderRecipe(Recipe):
     kind: ClassVar[str] = "ladder"
     app: ClassVar[str] = "tyler-nanogpt-speedrun"
     wandb_project: ClassVar[str] = "tyler-nanogpt-run"
+    eot_field: ClassVar[str] = "eot_token"
     splitting_fields: ClassVar[tuple[str, ...]] = ("micro_batch",)
     schedule_fields: ClassVar[tuple[str, ...]] = (
         *Recipe.schedule_fields,
@@ -142,6 +155,7 @@ class LadderRecipe(Recipe):
             read_tokens=self.sequences_per_read * self.seq_len + 1,
             update_tokens=self.tokens_after(1) + 1,
             vocab=self.vocab,
+            eot=None if self.window is None else self.eot_token,
         )
 
     def at_scale(self, scale: Scale) -> Self:
@@ -153,8 +167,10 @@ class LadderRecipe(Recipe):
         steps = size.run_tokens // update_tokens
         return replace(
             self,
-            layers=2,
+            layers=size.layers,
             heads=2,
+            vocab=size.vocab or self.vocab,
+            eot_token=size.vocab - 1 if size.vocab else self.eot_token,
             width=size.width,
             window=None if self.window is None else size.context,
             steps=steps,

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from training_code.data.spec import EOT, Need
+from training_code.data.spec import EOT, SMALL_VOCABS, Need
 from training_code.errors import SpeedrunError
-from training_code.recipes.base import Recipe, Scale
+from training_code.recipes.base import SPRINT_VAL_TOKENS, SPRINT_VOCAB, Recipe, Scale
 from training_code.recipes.modded_schedule import Schedule
 
 MICRO_BATCHES = 8
@@ -22,6 +22,23 @@ _PASS_TOKENS = 8192
 
 _SCALES: dict[Scale, dict[str, Any]] = {
     "full": {},
+    "sprint": {
+        "steps": 260,
+        "heads": 2,
+        "head_dim": 48,
+        "vocab": SPRINT_VOCAB,
+        "bos": SPRINT_VOCAB - 1,
+        "bigram_rows": 5 * SPRINT_VOCAB,
+        "block": 8,
+        "micro_tokens": (96, 192, 288),
+        "max_doc": 128,
+        "split_docs": 128,
+        "val_micro_tokens": 2048,
+        "val_tokens": SPRINT_VAL_TOKENS,
+        "val_every": 25,
+        "single_pass": False,
+        "compile": False,  # a CPU compiles only its loss and Adam, which saves less than it takes
+    },
     "tiny": {
         "steps": 120,
         "head_dim": 8,
@@ -62,6 +79,7 @@ class ModdedRecipe(Recipe):
     wandb_project: ClassVar[str] = "modded-nanogpt-run"
     extras: ClassVar[tuple[str, ...]] = ("flash-attention-3",)
     cold_compile_s: ClassVar[float] = 420.0
+    eot_field: ClassVar[str] = "bos"
     schedule_fields: ClassVar[tuple[str, ...]] = (
         *Recipe.schedule_fields,
         *("adam_lr", "muon_lr", "train_shards", *_PUBLISHED_LENGTHS),
@@ -154,7 +172,8 @@ class ModdedRecipe(Recipe):
             read_tokens=update_tokens,
             update_tokens=update_tokens,
             single_pass=self.single_pass,
-            vocab=self.padded_vocab,
+            vocab=self.vocab if self.vocab in SMALL_VOCABS else self.padded_vocab,
+            eot=self.bos,
         )
 
     def at_scale(self, scale: Scale) -> Self:
@@ -170,7 +189,7 @@ class ModdedRecipe(Recipe):
             raise SpeedrunError(
                 f"The record needs about {peak_gib:.0f} GiB on each GPU, and this one has "
                 f"{memory_gib:.0f}. Its micro-batches cannot be split. Choose a larger GPU, or "
-                "--scale tiny."
+                "--scale sprint."
             )
         return self
 

@@ -73,7 +73,7 @@ class PairsRecipe(Recipe):
     def at_scale(self, scale: Scale) -> Self:
         if scale == "full":
             return self
-        steps = {"smoke": 21, "tiny": 200}[scale]
+        steps = 21 if scale == "smoke" else 200
         return dataclasses.replace(self, model=STAND_IN, steps=steps)
 
     def fitted(self, ranks: int, memory_gib: float | None) -> Self:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from training_code.data.spec import Need
+from training_code.data.spec import VOCAB, Need
 from training_code.recipes.base import Recipe, Scale
 
 TRIAL_GPU = "L4"
@@ -26,6 +26,8 @@ class Script:
     """The text of a Dockerfile that replaces the cloud image."""
     train_shards: int = 9
     """How many training shards it finds, if the data has that many."""
+    vocab: int | None = None
+    """Its shards hold only the first so many of GPT-2's tokens."""
     gpu: str | None = None
     """What it runs on in the cloud, unless the user names another."""
     minutes: float | None = None
@@ -35,4 +37,4 @@ class Script:
         return self.gpu or (Recipe.default_gpu if scale == "full" else TRIAL_GPU)
 
     def need(self) -> Need:
-        return Need(train_shards=self.train_shards)
+        return Need(train_shards=self.train_shards, vocab=self.vocab or VOCAB)

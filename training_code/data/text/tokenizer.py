@@ -28,17 +28,26 @@ VOCAB = HubFile(REPO, REVISION, "vocab.json", 1_042_301, _VOCAB_SHA256)
 
 
 @functools.cache
-def gpt2() -> tiktoken.Encoding:
-    """Needs the network only until its files are in the hub's cache."""
-    merges, vocab = str(_fetch(MERGES)), str(_fetch(VOCAB))
+def gpt2(vocab: int | None = None) -> tiktoken.Encoding:
+    """With `vocab`, only its first tokens. The last id ends a document, as in the whole.
+
+    Needs the network only until its files are in the hub's cache.
+    """
+    eot = vocab - 1 if vocab else EOT
     return tiktoken.Encoding(
         "gpt2",
         pat_str=_PATTERN,
-        # tiktoken keeps copies in the temporary folder, and checks them only if given the hashes.
-        mergeable_ranks=data_gym_to_mergeable_bpe_ranks(merges, vocab, MERGES.digest, VOCAB.digest),
-        special_tokens={ENDOFTEXT: EOT},
-        explicit_n_vocab=EOT + 1,
+        mergeable_ranks={token: rank for token, rank in _ranks().items() if rank < eot},
+        special_tokens={ENDOFTEXT: eot},
+        explicit_n_vocab=eot + 1,
     )
+
+
+@functools.cache
+def _ranks() -> dict[bytes, int]:
+    merges, vocab = str(_fetch(MERGES)), str(_fetch(VOCAB))
+    # tiktoken keeps copies in the temporary folder, and checks them only if given the hashes.
+    return data_gym_to_mergeable_bpe_ranks(merges, vocab, MERGES.digest, VOCAB.digest)
 
 
 def _fetch(file: HubFile) -> Path:
