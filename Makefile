@@ -4,10 +4,14 @@ SOAK ?= soak or exhaustive
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run ui test test-fast soak lint bench gpu-check manifest pins install
+.PHONY: run race ui test test-fast soak lint bench gpu-check tune manifest pins install
 
 run: $(INSTALLED)
-	$(BIN)/speedrun run $(ASSET)
+	$(BIN)/speedrun run $(ASSET) --sample
+	@printf '\nNext: make race, to see what each step of the speedrun gains.\n'
+
+race: $(INSTALLED)
+	$(BIN)/speedrun race
 
 ui: $(INSTALLED)
 	$(BIN)/speedrun ui
@@ -32,6 +36,9 @@ bench: $(INSTALLED)
 # Installs nothing, so that it runs on a rented machine that has only torch, numpy and safetensors.
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m training_code.gpu_check
+
+tune: $(INSTALLED)
+	cd tuning && ../$(BIN)/speedrun run 'key:tune_*'
 
 manifest: $(INSTALLED)
 	$(BIN)/python -m training_code.verify.golden $(NEW_MATHS:%=--new-maths %)

@@ -102,6 +102,7 @@ class Settings:
 
     # Afterwards
     profiler: bool = _setting(False, "Also materialize each trained asset's traces.")
+    sample: bool = _setting(False, "Also show what each language model writes.")
     hellaswag: str | None = _setting(None, "A HellaSwag file, in place of the hub's.")
     hellaswag_rows: int | None = _setting(
         None, "Rows to score, or 0 for none. Default: 16, 200 or 1,000, by scale.", least=0

@@ -7,15 +7,13 @@ from statistics import median
 
 from modal_resources.planning.request import Trainable
 from modal_resources.runs import FinishedRun, Runs
-from speedrun_assets.reports.figures import aims_at_target
+from speedrun_assets.reports.captions import changed_maths, reference_curve
 from training_code.data.spec import Dataset
 from training_code.errors import SpeedrunError
 from training_code.recipes.experiment import Experiment
-from training_code.runs.jobs import TrainJob
 
-FINAL_TOLERANCE = 0.01
-CURVE_TOLERANCE = 0.1
-"""Wider, because early losses fall fast and differ more between seeds."""
+TOLERANCES = {"full": (0.01, 0.1), "sprint": (0.05, 0.15)}
+"""At the end, and on the way, where losses fall fast. Seeds differ more in a small model."""
 RELOAD_TOLERANCE = 1e-4
 DRIFT_TIME_SHARE = 0.1
 DRIFT_LOSS = 0.01
@@ -54,27 +52,24 @@ def checkpoint_loads(run: FinishedRun, trainable: Trainable | None, runs: Runs) 
 
 
 def matches_published(run: FinishedRun, trainable: Trainable | None, runs: Runs) -> Finding:
-    """A full-scale FineWeb run follows the published curve, and ends within 0.01 of it."""
-    assert (
-        isinstance(trainable, Experiment) and trainable.published and isinstance(run.job, TrainJob)
-    )
-    if not aims_at_target(run):
-        return Finding(None, "only a full-scale run on FineWeb has a published curve.")
-    recipe, published = run.job.recipe, trainable.published
-    harmless = {*recipe.splitting_fields, "compile", "precision", "val_every"}
-    if changed := sorted(recipe.difference(trainable.recipe).keys() - harmless):
-        return Finding(None, f"this run changed {', '.join(changed)}.")
+    """A full-scale run on FineWeb follows the published curve, and a sprint the stored one."""
+    assert isinstance(trainable, Experiment) and trainable.published
+    job, full = run.job, run.job.scale == "full"
+    if not (reference := reference_curve(job, trainable)):
+        if job.target_loss and (changed := changed_maths(job, trainable)):
+            return Finding(None, f"this run changed {', '.join(changed)}.")
+        return Finding(None, "only the races have curves: full on FineWeb, and sprint on speeches.")
 
-    ours = {point.step: point.val_loss for point in run.result.curve}
-    widest = max(abs(ours[step] - loss) for step, loss in published.curve if step in ours)
-    gap = run.result.final.val_loss - published.val_loss
+    ours, (_, expected) = {point.step: point.val_loss for point in run.result.curve}, reference[-1]
+    widest = max(abs(ours[step] - loss) for step, loss in reference if step in ours)
+    gap, (at_the_end, on_the_way) = run.result.final.val_loss - expected, TOLERANCES[job.scale]
     description = (
-        f"It ends {gap:+.4f} from the published {published.val_loss}, "
+        f"It ends {gap:+.4f} from the {'published' if full else 'reference'} {expected}, "
         f"and strays at most {widest:.4f} on the way."
     )
-    if not published.same_validation:
+    if full and not trainable.published.same_validation:
         return Finding(None, f"the published run validated on other tokens. {description}")
-    return Finding(abs(gap) <= FINAL_TOLERANCE and widest <= CURVE_TOLERANCE, description)
+    return Finding(abs(gap) <= at_the_end and widest <= on_the_way, description)
 
 
 FOR_EVERY_RUN: tuple[Check, ...] = (loss_fell, checkpoint_loads)

@@ -43,6 +43,10 @@ def evaluate(store: Store, run: FinishedRun, settings: Settings) -> Answer:
     return answer
 
 
+def sample_of(store: Store, run: FinishedRun) -> str:
+    return ask(fetch_model(store, run), ("We",), Sampling(temperature=0.7)).samples[0]
+
+
 def fetch_model(store: Store, run: FinishedRun) -> Path:
     """A folder on this machine that `load_model` can open."""
     if run.result.weights_sha256 is None:

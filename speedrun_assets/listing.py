@@ -3,11 +3,13 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from modal_resources.planning.request import Trainable
 from modal_resources.runner import Runner
 from modal_resources.runs import FinishedRun, Run
 from modal_resources.settings import Settings
 from speedrun_assets import checks, environment
 from speedrun_assets.catalog import Catalog
+from speedrun_assets.reports.captions import overrides
 from speedrun_assets.reports.figures import summarize
 from training_code.runs.codec import encode
 from training_code.runs.jobs import TraceJob, TrainJob
@@ -36,10 +38,11 @@ def results(home: Folder | None = None, target: str | None = None) -> "pd.DataFr
     for run in runner.runs.all():
         if isinstance(run.job, TraceJob):
             continue
-        row = listing(run, runner)
+        trainable = trainables.get(run.id.asset)
+        row = listing(run, runner, trainable)
         if run.job and isinstance(run.result, TrainResult):
             finished = FinishedRun(run.id, run.job, run.result)
-            row |= checks.verdicts(finished, trainables.get(run.id.asset), runner.runs)
+            row |= checks.verdicts(finished, trainable, runner.runs)
         recipe = row.pop("recipe", None) or {}
         rows.append(row | {name: value for name, value in recipe.items() if name not in row})
     columns = dict.fromkeys([*_OF_EVERY_ROW, *(name for row in rows for name in row)])
@@ -58,7 +61,7 @@ def curves(home: Folder | None = None, target: str | None = None) -> "pd.DataFra
     return pd.DataFrame(rows, columns=list(_OF_A_CURVE))
 
 
-def listing(run: Run, runner: Runner) -> dict[str, Any]:
+def listing(run: Run, runner: Runner, trainable: Trainable | None) -> dict[str, Any]:
     figures: dict[str, Any] = {
         "asset": run.id.asset,
         "fingerprint": run.id.fingerprint,
@@ -72,6 +75,7 @@ def listing(run: Run, runner: Runner) -> dict[str, Any]:
         figures |= {"scale": job.scale, "data": job.data.name, "seed": job.seed, "notes": job.notes}
         figures["part_of"] = job.part_of
         figures["recipe"] = encode(job.recipe) if isinstance(job, TrainJob) else None
+        figures["changes"] = encode(overrides(job, trainable))
         if isinstance(run.result, TrainResult):
             figures |= summarize(FinishedRun(run.id, job, run.result), runner.store)
     if figures["problem"]:

@@ -20,6 +20,7 @@ RUN_FLAGS = """--target --scale --data --pairs --shard-tokens --set --seed --run
 FLAGS = {
     "run": RUN_FLAGS,
     "plan": RUN_FLAGS,
+    "race": RUN_FLAGS,
     "data": "--data --num-chunks --shard-tokens --scale --target --json",
     "ls": "--target --json",
     "attach": "--target",
@@ -41,7 +42,7 @@ KEYS = {
     "run tyler_step_3": """asset fingerprint take run_dir checkpoint reused resumed_from_step steps
         tokens epochs initial_val_loss val_loss train_time_s tokens_per_s mfu peak_memory_mib
         estimated_cost_usd target_step target_time_s record_eligible scale data seed hardware notes
-        weights_sha256""",
+        weights_sha256 target_loss val_bpb changes checks""",
     "plan tyler_step_3": """asset action steps tokens train_shards epochs grad_accum
         estimated_cost_usd fingerprint from_step peak_memory_gib estimated_time_s estimate_basis""",
     "ls": "asset fingerprint run_dir status val_loss",

@@ -18,7 +18,6 @@ from training_code.engine.stopping import StoppedError, StopVote, signals_reques
 from training_code.engine.writer import RunWriter
 from training_code.families import State, Trainer, build_trainer
 from training_code.recipes.base import TARGET_LOSS
-from training_code.recipes.targets import target_loss
 from training_code.runs import codec, layout, machine
 from training_code.runs.files import Digest
 from training_code.runs.jobs import TrainJob
@@ -94,8 +93,7 @@ class _Training:
         recipe, runtime, progress = self.recipe, self.runtime, self.progress
         vote = StopVote(runtime.device, runtime.rank, runtime.ranks, self.job.checkpoint_every)
         # 3.28 is a loss for each of GPT-2's tokens, and says nothing about shorter ones.
-        data = self.job.data
-        target = target_loss(self.job.scale, data) or (0.0 if data.vocab else TARGET_LOSS)
+        target = self.job.target_loss or (0.0 if self.job.data.vocab else TARGET_LOSS)
         traces = self.home / self.job.run.traces
         profiling = profiled(traces, runtime) if recipe.always_profiled else nullcontext()
         with profiling as profiler_step:

@@ -52,7 +52,7 @@ def comparison_asset(comparison: Comparison, catalog: Catalog) -> dg.AssetsDefin
             "target": runner.settings.target,
             "dir": str(folder),
         }
-        text = f"{verdict.summary}\nlogs and statistics: {folder}"
+        text = f"{verdict.summary}\nlogs and statistics: {markup.nearby(folder)}"
         session.display.result(figures | {"checks": passes(found)}, text)
         yield dg.MaterializeResult(
             metadata=typed(figures) | {"table": dg.MetadataValue.md(verdict.markdown())},

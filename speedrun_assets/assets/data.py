@@ -10,6 +10,7 @@ from speedrun_assets import checks
 from speedrun_assets.assets.check_results import check_result, check_spec
 from speedrun_assets.assets.session import AssetSession, speedrun_asset, typed
 from speedrun_assets.catalog import PAIRS, SHARDS, data_of
+from speedrun_assets.reports.markup import nearby
 from speedrun_assets.selection import Selection
 from training_code.data import sources
 from training_code.data.hub import pins
@@ -18,7 +19,7 @@ from training_code.runs import layout
 from training_code.runs.codec import FORMAT
 
 _DESCRIPTIONS = {
-    SHARDS: "GPT-2 tokens in llm.c's shard format: FineWeb, your own corpus, or built-in text.",
+    SHARDS: "GPT-2 tokens in llm.c's shard format: FineWeb, the speeches or your own corpus.",
     PAIRS: "Labelled sentence pairs: GLUE MRPC, your own file, or generated pairs.",
 }
 _UNITS = {SHARDS: ("shards", "tokens"), PAIRS: ("files", "rows")}
@@ -36,11 +37,11 @@ def data_asset(name: str) -> dg.AssetsDefinition:
     def materialize(session: AssetSession) -> Iterator[Any]:
         runner, root = session.runner, session.runner.settings.data_path
         source = name_data(runner.settings, pairs=name == PAIRS)
-        prepared = [
-            runner.backend.prepare(sources.narrowed(source, need, root), need, session.progress)
-            for need in _needs(source, session.selection)
-        ]
-        data = max(prepared, key=lambda data: sum(file.tokens for file in data.train))
+        prepared = []
+        for need in _needs(source, session.selection):
+            read = sources.narrowed(source, need, root)
+            prepared.append((runner.backend.prepare(read, need, session.progress), _version(read)))
+        data, version = max(prepared, key=lambda each: sum(file.tokens for file in each[0].train))
         for note in data.notes:
             session.say(note)
         for news in pins.news(source, root):
@@ -52,19 +53,19 @@ def data_asset(name: str) -> dg.AssetsDefinition:
         figures: dict[str, Any] = {
             "asset": name,
             "data": data.name,
-            "data_version": data.version,
+            "data_version": version,
             "dir": runner.store.locate(layout.DATA / data.folder),
             unit: sum(file.tokens for file in every),
             files: rows,
             "notes": list(data.notes),
         }
         if name in session.selection.names:
-            text = f"{figures[unit]:,} {unit} in {len(rows)} {files}, in {figures['dir']}"
+            text = f"{figures[unit]:,} {unit} in {len(rows)} {files}, in {nearby(figures['dir'])}"
             session.display.result(figures, text)
         finding = checks.files_intact(data, runner.runs)
         yield dg.MaterializeResult(
             metadata=typed(figures) | {files: dg.MetadataValue.table([*map(dg.TableRecord, rows)])},
-            data_version=dg.DataVersion(data.version),
+            data_version=dg.DataVersion(version),
             check_results=[check_result(checks.files_intact, [finding])],
         )
 
@@ -81,7 +82,7 @@ def materialize_unselected(session: AssetSession) -> None:
         upstream = data_of(request.trainable)
         latest = context.instance.get_latest_materialization_event(dg.AssetKey(upstream))
         known = latest and latest.asset_materialization.metadata.get("data_version")
-        if upstream in selection.names or (known and known.value == request.source.version):
+        if upstream in selection.names or (known and known.value == _version(request.source)):
             continue
         launches = any(plan.decision.launches for plan in selection.plans[name])
         if launches and name not in {*selection.refusals, *session.runner.settings.per_asset}:
@@ -93,6 +94,11 @@ def materialize_unselected(session: AssetSession) -> None:
             resources={"session": session},
             run_config={"loggers": context.run.run_config.get("loggers", {})},
         )
+
+
+def _version(source: Source) -> str:
+    """The same text in another vocabulary makes no run stale."""
+    return (source.original or source).version
 
 
 def _needs(source: Source, selection: Selection) -> list[Need]:

@@ -9,6 +9,7 @@ from speedrun_assets import checks
 from speedrun_assets.assets.session import AssetSession, speedrun_asset, typed
 from speedrun_assets.evaluation import evaluate
 from speedrun_assets.reports import markup
+from speedrun_assets.reports.captions import caption, overrides
 from training_code.recipes.experiment import Experiment
 from training_code.runs.codec import FORMAT, encode
 from training_code.runs.files import short_hash
@@ -26,7 +27,7 @@ def eval_asset(name: str, of: Experiment) -> dg.AssetsDefinition:
     def materialize(session: AssetSession) -> Iterator[Any]:
         runner, run = session.runner, session.selection.finished(of.name)
         checks.require_sound(run, of, runner.runs)
-        session.say(f"Evaluating {run.id}.")
+        session.say(f"Evaluating {caption(str(run.id), overrides(run.job, of))}.")
         answer = evaluate(runner.store, run, runner.settings)
         if answer.problem:
             session.say(answer.problem, warning=True)

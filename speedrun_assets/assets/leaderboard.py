@@ -33,13 +33,13 @@ def leaderboard_asset(catalog: Catalog) -> dg.AssetsDefinition:
     def materialize(session: AssetSession) -> Iterator[Any]:
         runs = _results(session)
         groups = leaderboard.group(runs, catalog.trainables)
-        pngs = [leaderboard_page.plot(group) for group in groups]
+        pngs = [leaderboard_page.plot(group.entries) for group in groups]
         page = session.runner.settings.home_path / "leaderboard.html"
         publish(page, leaderboard_page.as_html(groups, pngs))
 
         entries = [entry for group in groups for entry in group.entries]
         figures = {"asset": LEADERBOARD, "entries": len(entries), "report": str(page)}
-        session.display.result(figures, _in_words(groups) + f"\nreport: {page}")
+        session.display.result(figures, _in_words(groups) + f"\nreport: {markup.nearby(page)}")
         images = [
             f"### {markup.markdown(group.title)}\n\n{markup.markdown_image(png, 'losses')}"
             for group, png in zip(groups, pngs, strict=True)

@@ -16,7 +16,8 @@ from speedrun_assets.catalog import data_of
 from speedrun_assets.catalog.searches import Search
 from speedrun_assets.catalog.toml import GROUP
 from speedrun_assets.reports import markup
-from speedrun_assets.reports.search import SearchReport, in_words
+from speedrun_assets.reports.captions import assignments
+from speedrun_assets.reports.search import SearchReport
 from speedrun_assets.search.searcher import Searcher
 from speedrun_assets.search.trials import Trial
 from training_code.runs.events import Event
@@ -50,7 +51,8 @@ def search_asset(search: Search) -> dg.AssetsDefinition:
         shown = [trial.run for trial in (report.best, *report.winner) if trial.run]
         found = run_checks(checks.FOR_EVERY_RUN, shown, None, session.runner.runs)
         figures = report.figures | {"reused": reused, "plot": str(session.save_plot(name, png))}
-        text = "\n".join([*findings, f"plot: {figures['plot']}", "", report.recipe()])
+        plot = f"plot: {markup.nearby(figures['plot'])}"
+        text = "\n".join([*findings, plot, "", report.recipe()])
         session.display.result(figures | {"checks": passes(found)}, text)
         pages = {
             "summary": "\n\n".join(map(markup.markdown, findings)),
@@ -77,7 +79,7 @@ def _progress(trial: Trial, searcher: Searcher, session: AssetSession) -> dg.Ass
     else:
         count = f"{len(trials)}" + (f" of {search.trials}" if search.trials else "")
         lead = "  (best so far)" if best == trial else f"  (best: {best.outcome})" if best else ""
-        session.say(f"Trial {count}: {in_words(trial.point)}: {trial.outcome}{lead}")
+        session.say(f"Trial {count}: {assignments(trial.point)}: {trial.outcome}{lead}")
     figures = {
         "run": str(trial.id),
         "trials": len(trials),

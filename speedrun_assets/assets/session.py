@@ -20,7 +20,7 @@ from speedrun_assets.reports.markup import plain
 from speedrun_assets.selection import Selection
 from training_code.errors import SpeedrunError, explain
 from training_code.runs.events import Event
-from training_code.runs.files import publishing
+from training_code.runs.files import publish
 from training_code.runs.layout import RunId
 
 _LOG_INTERVAL_S = 5.0
@@ -84,15 +84,14 @@ class AssetSession(Reporter):
         if all(math.isinf(variant.val_loss) for variant in variants):
             return {}
         table, png = sweep.table(variants), sweep.plot(name, variants)
-        path = self.save_plot(name, png)
+        path = markup.nearby(self.save_plot(name, png))
         self.display.summary(f"{name}\n{indent(markup.text_table(*table), '  ')}\n  plot: {path}")
         page = f"{markup.markdown_image(png, 'losses')}\n\n{markup.markdown_table(*table)}"
         return {"sweep": dg.MetadataValue.md(page)}
 
     def save_plot(self, name: str, png: bytes) -> Path:
         path = self.runner.settings.home_path / "plots" / f"{name}.png"
-        with publishing(path) as scratch:
-            scratch.write_bytes(png)
+        publish(path, png)
         return path
 
     def say(self, message: str, *, warning: bool = False) -> None:

@@ -78,7 +78,7 @@ def _analyze(
         "dir": runner.store.locate(run.id.traces),
         "files": [path.name for path in paths],
     }
-    session.display.result(figures, f"{summary.bottleneck}\nfiles: {figures['dir']}")
+    session.display.result(figures, f"{summary.bottleneck}\nfiles: {markup.nearby(figures['dir'])}")
     return typed(figures) | {
         "summary": dg.MetadataValue.md(summary.markdown()),
         "plot": dg.MetadataValue.md(markup.markdown_image(summary.plot(), "time per region")),

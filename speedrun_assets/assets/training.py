@@ -1,5 +1,6 @@
 """A checkpoint and its result: one asset for each recipe and each script."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -14,16 +15,18 @@ from speedrun_assets import checks
 from speedrun_assets.assets import traces
 from speedrun_assets.assets.check_results import check_spec, run_checks
 from speedrun_assets.assets.session import AssetSession, speedrun_asset, typed
-from speedrun_assets.catalog import data_of
+from speedrun_assets.catalog import SHARDS, data_of
 from speedrun_assets.catalog.toml import GROUP
-from speedrun_assets.reports import markup, plots
-from speedrun_assets.reports.figures import aims_at_target, summarize
-from training_code.recipes.base import TARGET_LOSS
+from speedrun_assets.evaluation import sample_of
+from speedrun_assets.reports import captions, markup, plots
+from speedrun_assets.reports.figures import summarize
 from training_code.recipes.experiment import Experiment
 from training_code.runs.codec import encode
-from training_code.runs.files import publishing, short_hash
+from training_code.runs.files import publish, short_hash
 from training_code.runs.fingerprint import identifying_fields
 from training_code.runs.jobs import TrainJob
+
+_SAMPLE_WIDTH = 76
 
 
 def training_asset(trainable: Trainable) -> dg.AssetsDefinition:
@@ -58,7 +61,7 @@ def _report(
     """Show each run's figures, and return them."""
     runner, reported = session.runner, []
     for plan, run in zip(plans, series, strict=True):
-        reused = plan.decision.action == "reuse"
+        reused, trainable = plan.decision.action == "reuse", plan.request.trainable
         drift = [] if reused else checks.drift(run, runner.runs.finished(run.id.asset))
         for warning in drift:
             session.say(f"{run.id}: {warning}", warning=True)
@@ -67,9 +70,13 @@ def _report(
             "drift": drift,
             "target": runner.settings.target,
             "modal_url": runner.backend.link(run.id),
-            "plot": str(_loss_plot(plan.request.trainable, run, session)),
+            "plot": str(_loss_plot(trainable, run, session)),
+            "changes": encode(captions.overrides(run.job, trainable)),
         }
-        found = checks.verdicts(run, plan.request.trainable, runner.runs)
+        writes = isinstance(trainable, Experiment) and data_of(trainable) == SHARDS
+        if runner.settings.sample and writes:
+            figures["sample"] = sample_of(runner.store, run)
+        found = checks.verdicts(run, trainable, runner.runs)
         line = figures | {"status": "finished", "checks": found}
         session.display.result(line, _in_words(figures, run.result.metrics))
         reported.append(figures)
@@ -79,16 +86,22 @@ def _report(
 def _in_words(figures: dict[str, Any], metrics: dict[str, float]) -> str:
     began = figures["initial_val_loss"]
     loss = ("" if began is None else f"{began:.4f} -> ") + f"{figures['val_loss']:.4f}"
+    loss += f", {figures['val_bpb']:.3f} bits a byte" if figures["val_bpb"] else ""
     loss += "".join(f", {name} {value:.4f}" for name, value in metrics.items())
     speed = f", {figures['tokens_per_s']:,.0f} tokens/s" if figures["tokens_per_s"] else ""
     passes = "" if figures["epochs"] is None else f", {figures['epochs']:.2g} passes"
     cost = f", about ${figures['estimated_cost_usd']:.2f}" if figures["estimated_cost_usd"] else ""
+    reached = f"met at step {figures['target_step']:,}" if figures["target_step"] else "not met"
+    target = f"target {figures['target_loss']}: {reached}\n" if figures["target_loss"] else ""
+    sample = ""
+    if "sample" in figures:
+        sample = f"\n{textwrap.fill(' '.join(figures['sample'].split()), _SAMPLE_WIDTH)}\n\n"
     return (
-        f"val_loss {loss}{' (reused)' * figures['reused']}\n"
+        f"val_loss {loss}{' (reused)' * figures['reused']}\n{target}"
         f"{figures['steps']:,} steps in {figures['train_time_s']:.1f} s{speed}{cost}\n"
         f"{figures['scale']} scale on {figures['data']}{passes}, seed {figures['seed']}\n"
-        f"files: {figures['run_dir']}\n"
-        f"plot:  {figures['plot']}"
+        f"{sample}files: {markup.nearby(figures['run_dir'])}\n"
+        f"plot:  {markup.nearby(figures['plot'])}"
     )
 
 
@@ -114,8 +127,8 @@ def _metadata(
         recipe = first.job.recipe
         metadata["recipe"] = dg.MetadataValue.json(encode(recipe))
         if trainable.parent:
-            changes = recipe.difference(trainable.parent.resolve(first.job.scale))
-            rows_ = [(k, *v) for k, v in changes.items() if k not in recipe.splitting_fields]
+            changes = captions.difference(recipe, trainable.parent, first.job.scale)
+            rows_ = [(name, *map(captions.spell, both)) for name, both in changes.items()]
             table = markup.markdown_table(("field", trainable.parent.name, trainable.name), rows_)
             metadata["difference_from_parent"] = dg.MetadataValue.md(table)
     return metadata
@@ -123,32 +136,40 @@ def _metadata(
 
 def _loss_plot(trainable: Trainable, run: FinishedRun, session: AssetSession) -> Path:
     """Drawn once for each result, because importing matplotlib takes longer than reusing it."""
-    name = f"{run.id.asset}-{run.id.name}-{run.result.finished_at:.0f}.png"
-    path = session.runner.settings.home_path / "plots" / name
-    if not path.exists():
-        comparable = aims_at_target(run)
-        published = (
-            trainable.published if comparable and isinstance(trainable, Experiment) else None
-        )
+    path = session.runner.settings.home_path / "plots" / f"{run.id.asset}-{run.id.name}.png"
+    if not path.exists() or path.stat().st_mtime < run.result.finished_at:
+        job = run.job
+        name = captions.caption(run.id.asset, captions.overrides(job, trainable))
         png = plots.loss_plot(
-            f"{run.id.asset}: {run.job.scale} scale on {Path(run.job.data.name).name}",
+            f"{name}: {job.scale} scale on {Path(job.data.name).name}",
             session.runner.runs.events(run.id),
-            published.curve if published else (),
-            TARGET_LOSS if comparable else None,
+            captions.reference_curve(job, trainable),
+            job.target_loss,
         )
-        with publishing(path) as scratch:
-            scratch.write_bytes(png)
+        publish(path, png)
     return path
 
 
 def _description(trainable: Trainable) -> str:
-    description = markup.markdown(trainable.description)
-    if isinstance(trainable, Experiment) and (published := trainable.published):
-        description += (
-            f"\n\nPublished by {published.credit}: {published.val_loss:.4f} in "
-            f"{published.train_time_s:,.0f} s on {published.gpus} x {published.gpu}."
+    parts = [markup.markdown(trainable.description)]
+    if not (isinstance(trainable, Experiment) and (published := trainable.published)):
+        return parts[0]
+    parent = trainable.parent and trainable.parent.recipe
+    for technique in trainable.techniques:
+        changes = ", ".join(
+            f"`{name}` {captions.spell(getattr(parent, name))} → {captions.spell(value)}"
+            for name, value in technique.fields.items()
         )
-    return description
+        parts.append(f"- {technique.why}" + (f" ({changes})" if changes else ""))
+    parts.append(
+        f"Published by {published.credit}: {published.val_loss:.4f} in "
+        f"{published.train_time_s:,.0f} s on {published.gpus} x {published.gpu}."
+    )
+    if sprint := trainable.sprint:
+        parts.append(
+            f"A sprint is tuned to `{captions.assignments(sprint.tuned)}`. {sprint.caveat}"
+        )
+    return "\n\n".join(parts)
 
 
 def code_version(trainable: Trainable) -> str:

@@ -237,6 +237,7 @@ def _derive(
         recipe=parent.recipe,
         changes=(*parent.changes, changes),
         parent=parent,
+        sprint=parent.sprint,
     )
     # A value may suit one scale only. Then the other scales refuse it when they are asked for.
     for scale in SCALES:

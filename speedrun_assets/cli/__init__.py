@@ -5,7 +5,17 @@ import sys
 import typer
 
 from speedrun_assets import environment
-from speedrun_assets.cli import compare, doctor, manage, materialize, output, plan, sample, traces
+from speedrun_assets.cli import (
+    compare,
+    doctor,
+    manage,
+    materialize,
+    output,
+    plan,
+    race,
+    sample,
+    traces,
+)
 from speedrun_assets.cli.options import RUN_FLAGS, with_flags
 from training_code.errors import SpeedrunError, explain
 
@@ -17,6 +27,7 @@ app = typer.Typer(
 )
 app.command()(with_flags(materialize.run, *RUN_FLAGS))
 app.command()(with_flags(plan.plan, *RUN_FLAGS))
+app.command()(with_flags(race.race, *RUN_FLAGS))
 app.command()(with_flags(materialize.data, "data", "num_chunks", "shard_tokens", "scale", "target"))
 app.command()(manage.ls)
 app.command()(manage.attach)

@@ -1,7 +1,7 @@
 """`speedrun ls`, `attach`, `cancel` and `prune`: the runs that exist."""
 
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Annotated, Any
 
 import typer
@@ -17,7 +17,9 @@ from speedrun_assets.cli.options import JsonOption, TargetOption, open_runner
 from speedrun_assets.cli.terminal import Terminal
 from speedrun_assets.listing import listing
 from speedrun_assets.names import expand
+from speedrun_assets.reports.captions import caption
 from training_code.errors import SpeedrunError
+from training_code.recipes import EXPERIMENTS
 from training_code.runs.layout import RunId
 
 RunArgument = Annotated[
@@ -33,8 +35,11 @@ def ls(
     as_json: JsonOption = False,
 ) -> None:
     """List runs and their results."""
-    runner = open_runner(target)
-    listed = [listing(run, runner) for run in runner.runs.all() if asset in (None, run.id.asset)]
+    runner, trainables = open_runner(target), dict(EXPERIMENTS)
+    with suppress(SpeedrunError):  # a mistake in speedrun.toml must not hide what has run
+        trainables = Catalog.load().experiments
+    runs = [run for run in runner.runs.all() if asset in (None, run.id.asset)]
+    listed = [listing(run, runner, trainables.get(run.id.asset)) for run in runs]
     if as_json:
         for figures in listed:
             output.print_json(figures)
@@ -62,8 +67,9 @@ def ls(
 def _row(figures: dict[str, Any]) -> list[Any]:
     loss = f"{figures['val_loss']:.4f}" if "val_loss" in figures else None
     time = f"{figures['train_time_s']:.1f} s" if "train_time_s" in figures else None
-    keys = ("asset", "name", "status", "scale", "seed", "steps")
-    return [*map(figures.get, keys), loss, time, figures.get("notes")]
+    name = caption(figures["asset"], figures.get("changes", {}))
+    keys = ("name", "status", "scale", "seed", "steps")
+    return [name, *map(figures.get, keys), loss, time, figures.get("notes")]
 
 
 def attach(name: RunArgument = None, target: TargetOption = None) -> None:

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -28,6 +29,13 @@ AssetsArgument = Annotated[
 
 def run(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = False) -> None:
     """Materialize assets: reuse, attach to, resume or start each one's job."""
+    materialize(assets, options, as_json)
+
+
+def materialize(
+    assets: list[str], options: dict[str, Any], as_json: bool
+) -> list[Mapping[str, Any]]:
+    """Returns the figures that it printed, and exits if anything failed."""
     import dagster as dg
 
     from speedrun_assets.definitions import build_definitions
@@ -47,6 +55,7 @@ def run(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = F
         )
     terminal.sum_up()
     _exit_as(result)
+    return terminal.results
 
 
 def select(assets: list[str], options: dict[str, Any]) -> tuple[Catalog, list[str], Settings]:

@@ -5,11 +5,13 @@ from typing import Any
 
 from modal_resources.planning.alternatives import Alternative
 from modal_resources.planning.budget import Plan, describe, total_s
+from modal_resources.planning.request import RunRequest
 from modal_resources.runner import Runner
 from modal_resources.settings import Settings
 from speedrun_assets.cli import output
 from speedrun_assets.cli.materialize import AssetsArgument, select
 from speedrun_assets.cli.options import JsonOption
+from speedrun_assets.reports.captions import difference, spell
 from speedrun_assets.reports.markup import text_table
 from speedrun_assets.selection import Selection
 from training_code.data import sources
@@ -17,6 +19,8 @@ from training_code.data.hub import pins
 from training_code.data.hub.official import OFFICIAL
 from training_code.errors import SpeedrunError
 from training_code.recipes.base import Recipe
+from training_code.recipes.experiment import Experiment
+from training_code.runs.codec import encode
 
 _LAUNCHES = ("start", "resume")
 _CHOICES = 6
@@ -100,6 +104,8 @@ def _in_words(job: tuple[str, ...], selection: Selection) -> str:
         experiments = {plan.request.key.experiment: plan for plan in plans}.values()
         sizes = (_training("", plan, selection.runner.settings) for plan in experiments)
         lines += dict.fromkeys(line for figures in sizes for line in _size(figures))
+        if len(experiments) == 1:
+            lines += _changes(plans[0].request)
     lines += dict.fromkeys(note for plan in plans for note in plan.notes)
     if job in selection.alternatives:
         lines += ["", *_choices(selection.alternatives[job]).splitlines()]
@@ -148,6 +154,7 @@ def _training(name: str, plan: Plan, settings: Settings) -> dict[str, Any]:
         "data": request.source.name,
         "seed": request.seed,
         "hardware": str(request.hardware),
+        "difference_from_parent": encode(_from_parent(request)),
         **_work(plan, settings),
         "estimated_time_s": plan.seconds,
         "estimated_cost_usd": plan.cost_usd,
@@ -155,6 +162,22 @@ def _training(name: str, plan: Plan, settings: Settings) -> dict[str, Any]:
         "estimate_basis": plan.basis,
         "notes": list(plan.notes),
     }
+
+
+def _from_parent(request: RunRequest) -> dict[str, tuple[Any, Any]]:
+    parent = isinstance(request.trainable, Experiment) and request.trainable.parent
+    return difference(request.recipe, parent, request.scale) if parent else {}
+
+
+def _changes(request: RunRequest) -> list[str]:
+    if not (changes := _from_parent(request)):
+        return []
+    assert isinstance(request.trainable, Experiment) and request.trainable.parent
+    width = max(map(len, changes))
+    rows = (
+        f"  {name:{width}}  {spell(old)} -> {spell(new)}" for name, (old, new) in changes.items()
+    )
+    return [f"It differs from {request.trainable.parent.name} in:", *rows]
 
 
 def _size(figures: dict[str, Any]) -> list[str]:

@@ -4,10 +4,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from speedrun_assets.catalog import find_run
+from speedrun_assets.catalog import Catalog, find_run
 from speedrun_assets.cli import output
 from speedrun_assets.cli.options import JsonOption, TargetOption, open_runner
 from speedrun_assets.evaluation import ask, fetch_model
+from speedrun_assets.reports.captions import caption, overrides
+from speedrun_assets.reports.markup import nearby
 from training_code.runs.eval_queries import Sampling
 
 
@@ -28,7 +30,9 @@ def sample(
     runner = open_runner(target)
     run = find_run(runner.runs, asset, runner.settings.scale)
     run_dir = fetch_model(runner.store, run)
-    output.say(f"{run_dir}: {run.job.scale} scale, val_loss {run.result.final.val_loss:.4f}")
+    changes = overrides(run.job, Catalog.load().trainables.get(run.id.asset))
+    source_run = caption(nearby(run_dir), changes)
+    output.say(f"{source_run}: {run.job.scale} scale, val_loss {run.result.final.val_loss:.4f}")
     [text] = ask(run_dir, (prompt,), sampling).samples
     if as_json:
         source = {"asset": run.id.asset, "fingerprint": run.id.fingerprint}

@@ -10,6 +10,7 @@ from rich import progress
 
 from modal_resources.reporting import Reporter, describe
 from speedrun_assets.cli import output
+from speedrun_assets.reports.captions import caption
 from speedrun_assets.reports.markup import plain
 from training_code.runs.events import Event
 from training_code.runs.layout import RunId
@@ -20,6 +21,7 @@ class Terminal(Reporter):
         self._as_json = as_json
         self._label: str | None = None
         self._summaries: list[str] = []
+        self.results: list[Mapping[str, Any]] = []
         self._bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -49,10 +51,12 @@ class Terminal(Reporter):
 
     def result(self, figures: Mapping[str, Any], text: str) -> None:
         self.close()
+        self.results.append(figures)
         if self._as_json:
             output.print_json(figures)
         else:
-            output.out.print(plain(figures["asset"]), style="bold green")
+            name = caption(figures["asset"], figures.get("changes", {}))
+            output.out.print(plain(name), style="bold green")
             output.print_text(textwrap.indent(text, "  "))
 
     def failure(self, asset: str, error: str) -> None:

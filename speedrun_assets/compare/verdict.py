@@ -55,9 +55,10 @@ class Verdict:
     baseline: Figures
     candidate: Figures
     caveats: tuple[str, ...]
+    target_loss: float | None
     p_faster: float | None = None
     p_lower_loss: float | None = None
-    """Than the baseline's. It stands in for `p_target` where 3.28 does not apply."""
+    """Than the baseline's. It stands in for `p_target` where there is no target."""
     runs_needed: int | None = None
     """A side, in a new series."""
 
@@ -71,7 +72,9 @@ class Verdict:
 
     def table(self) -> list[list[str]]:
         """The statistics as text, under a row of headings."""
-        rows = [["Side", "Name", "Runs", "Val loss ± sd", "Time (s) ± sd", f"p (≤ {TARGET_LOSS})"]]
+        rows = [
+            ["Side", "Name", "Runs", "Val loss ± sd", "Time (s) ± sd", f"p (≤ {self.target_loss})"]
+        ]
         for role, figures in self.sides.items():
             values = figures.as_json()
             loss = _spread(values["mean_val_loss"], values["std_val_loss"], 4)
@@ -92,12 +95,19 @@ def judge(baseline: Side, candidate: Side) -> Verdict:
     """A win needs two proofs: that the candidate's loss is low enough, and that it is faster."""
     outcomes = (*baseline.outcomes, *candidate.outcomes)
     for_record = all(map(_could_be_a_record, outcomes))
-    old, new = (_figures(side, for_record) for side in (baseline, candidate))
+    target = TARGET_LOSS if for_record else _sprint_target(baseline, outcomes)
+    old, new = (_figures(side, target) for side in (baseline, candidate))
 
     def conclude(word: Word, summary: str, **tests: Any) -> Verdict:
         caveats = tuple(_caveats(baseline, candidate))
         return Verdict(
-            verdict=word, summary=summary, baseline=old, candidate=new, caveats=caveats, **tests
+            verdict=word,
+            summary=summary,
+            baseline=old,
+            candidate=new,
+            caveats=caveats,
+            target_loss=target,
+            **tests,
         )
 
     if differences := list(_differences(outcomes)):
@@ -116,8 +126,8 @@ def judge(baseline: Side, candidate: Side) -> Verdict:
         )
 
     lower, faster = Claim(new.loss, old.loss), Claim(new.time_s, old.time_s)
-    low_enough = Claim(new.loss, TARGET_LOSS) if for_record else lower
-    bound = str(TARGET_LOSS) if for_record else _BASELINES
+    low_enough = Claim(new.loss, target) if target else lower
+    bound = str(target or _BASELINES)
     findings = (
         f"The candidate's mean loss is {_finding(low_enough, '{:.4f}', bound)} "
         f"Its mean time is {_finding(faster, '{:.3f} s', _BASELINES)}"
@@ -153,12 +163,19 @@ def _could_be_a_record(outcome: Outcome) -> bool:
     )
 
 
-def _figures(side: Side, for_record: bool) -> Figures:
+def _sprint_target(baseline: Side, outcomes: Sequence[Outcome]) -> float | None:
+    """A baseline that stops short of it is not in that race, and its own loss is the mark."""
+    targets = {o.setup.target_loss if o.setup.scale == "sprint" else None for o in outcomes}
+    target, loss = targets.pop() if targets else None, _mean(_losses_by_seed(baseline.outcomes))
+    return target if target and loss and loss <= target and not targets else None
+
+
+def _figures(side: Side, target: float | None) -> Figures:
     losses = _losses_by_seed(side.outcomes)
     times = [outcome.train_time_s for outcome in side.outcomes]
     loss = Sample.of(losses, _LOSS_RESOLUTION) if len(losses) > 1 and not _diverged(side) else None
     time_s = Sample.of(times, _TIME_RESOLUTION_S) if len(times) > 1 else None
-    return Figures(side, loss, time_s, Claim(loss, TARGET_LOSS).p if loss and for_record else None)
+    return Figures(side, loss, time_s, Claim(loss, target).p if loss and target else None)
 
 
 def _losses_by_seed(outcomes: Sequence[Outcome]) -> list[float]:

@@ -1,24 +1,25 @@
 """A trained run's figures, under the names that Dagster's metadata and `--json` share."""
 
+import math
 from typing import Any
 
 from modal_resources.backend import Store
 from modal_resources.hardware.gpus import peak_tflops
 from modal_resources.identity import RECORD_VAL_TOKENS
 from modal_resources.runs import FinishedRun
-from training_code.recipes.base import TARGET_LOSS
 from training_code.runs import layout
 from training_code.runs.jobs import TrainJob
 
 
 def summarize(run: FinishedRun, store: Store) -> dict[str, Any]:
-    job, result = run.job, run.result
-    reached = result.first_below(TARGET_LOSS) if aims_at_target(run) else None
+    job, result, target = run.job, run.result, run.job.target_loss
+    reached = result.first_below(target) if target else None
     obstacles = record_obstacles(run)
     weights = run.id.path / layout.WEIGHTS
     return {
         "asset": run.id.asset,
         "val_loss": result.final.val_loss,
+        "val_bpb": bits_per_byte(run),
         "initial_val_loss": result.curve[0].val_loss if result.curve[0].step == 0 else None,
         **result.metrics,
         "train_time_s": result.final.train_time_s,
@@ -29,6 +30,7 @@ def summarize(run: FinishedRun, store: Store) -> dict[str, Any]:
         "mfu": mfu(run),
         "peak_memory_mib": result.peak_memory_mib,
         "estimated_cost_usd": result.estimated_cost_usd,
+        "target_loss": target,
         "target_step": reached and reached.step,
         "target_time_s": reached and reached.train_time_s,
         "record_eligible": not obstacles,
@@ -55,9 +57,13 @@ def summarize(run: FinishedRun, store: Store) -> dict[str, Any]:
     }
 
 
-def aims_at_target(run: FinishedRun) -> bool:
-    """Only a full-scale FineWeb result is compared with 3.28."""
-    return run.job.scale == "full" and run.job.data.name == "fineweb"
+def bits_per_byte(run: FinishedRun) -> float | None:
+    """The final loss, in a unit that does not depend on the vocabulary."""
+    job = run.job
+    if not (job.data.val_bytes and isinstance(job, TrainJob)):
+        return None
+    nats = run.result.final.val_loss * (job.recipe.need().val_tokens - 1)
+    return nats / math.log(2) / job.data.val_bytes
 
 
 def record_obstacles(run: FinishedRun) -> list[str]:

@@ -11,15 +11,15 @@ from typing import Any
 from modal_resources.identity import Conditions, pool
 from modal_resources.planning.request import Trainable
 from modal_resources.runs import FinishedRun
-from speedrun_assets.reports.figures import aims_at_target, mfu
-from training_code.errors import SpeedrunError
-from training_code.recipes.base import TARGET_LOSS
+from speedrun_assets.reports import captions
+from speedrun_assets.reports.figures import mfu
 from training_code.recipes.experiment import Experiment, Published
 from training_code.runs.jobs import TrainJob
+from training_code.runs.results import Point
 
 COLUMNS = (
     *("asset", "change", "runs", "val loss", "loss vs parent", "time", "time vs parent"),
-    *("time to 3.28", "tokens", "MFU", "cost", "published", "notes"),
+    *("time to target", "tokens", "MFU", "cost", "published", "at this size", "notes"),
 )
 
 
@@ -41,20 +41,18 @@ class Entry:
 
     @property
     def overrides(self) -> dict[str, Any]:
-        """Where its recipe departs from the asset's, as `--set` makes it."""
-        job = self.latest.job
-        if not (self.experiment and isinstance(job, TrainJob)):
-            return {}
-        try:
-            changes = job.recipe.difference(self.experiment.resolve(job.scale))
-        except SpeedrunError:  # the asset has since been changed, and no longer suits that scale
-            return {}
-        return {k: now for k, (_, now) in changes.items() if k not in job.recipe.splitting_fields}
+        return captions.overrides(self.latest.job, self.trainable)
 
     @property
     def name(self) -> str:
-        changes = ", ".join(f"{name}={value}" for name, value in self.overrides.items())
-        return self.latest.id.asset + (f" ({changes})" if changes else "")
+        return captions.caption(self.latest.id.asset, self.overrides)
+
+    @property
+    def description(self) -> str:
+        """Its asset's would be untrue of a run that undoes the asset's own change."""
+        if captions.changed_maths(self.latest.job, self.trainable):
+            return f"{self.latest.id.asset} with {captions.assignments(self.overrides)}."
+        return self.trainable.description if self.trainable else ""
 
     @property
     def val_loss(self) -> float:
@@ -65,17 +63,39 @@ class Entry:
         return fmean(run.result.final.train_time_s for run in self.runs)
 
     @property
+    def finishes(self) -> list[Point]:
+        """Where each run met the target, or ended. Empty unless all did, or their mean loss does.
+
+        The mean of only the lucky ones would flatter it.
+        """
+        if not (target := self.latest.job.target_loss):
+            return []
+        points = [run.result.first_below(target) or run.result.final for run in self.runs]
+        met = self.val_loss <= target or all(point.val_loss <= target for point in points)
+        return points if met else []
+
+    @property
     def target_time_s(self) -> float | None:
-        """Only if every run got there: the mean of the lucky ones would flatter it."""
-        reached = [run.result.first_below(TARGET_LOSS) for run in self.runs]
-        if not (aims_at_target(self.latest) and all(reached)):
-            return None
-        return fmean(point.train_time_s for point in reached if point)
+        return fmean(point.train_time_s for point in self.finishes) if self.finishes else None
+
+    @property
+    def target_tokens(self) -> float | None:
+        return fmean(point.tokens or 0 for point in self.finishes) if self.finishes else None
 
     @property
     def published(self) -> Published | None:
-        comparable = aims_at_target(self.latest) and not self.overrides
-        return self.experiment.published if self.experiment and comparable else None
+        full = self.latest.job.scale == "full"
+        return self.experiment.published if self.experiment and full and self._races else None
+
+    @property
+    def caveat(self) -> str:
+        sprint = self.experiment and self.latest.job.scale == "sprint" and self.experiment.sprint
+        return sprint.caveat if sprint and self._races else ""
+
+    @property
+    def _races(self) -> bool:
+        """It is a built-in recipe, unchanged and in its race."""
+        return bool(captions.reference_curve(self.latest.job, self.trainable))
 
 
 @dataclass(frozen=True)
@@ -94,7 +114,7 @@ class Group:
         cost_usd = fmean(run.result.estimated_cost_usd for run in entry.runs)
         return (
             entry.name,
-            entry.trainable.description if entry.trainable else "",
+            entry.description,
             str(len(entry.runs)),
             f"{entry.val_loss:.4f}",
             f"{entry.val_loss - parent.val_loss:+.4f}" if parent else "",
@@ -105,6 +125,7 @@ class Group:
             f"{fmean(utilization):.0%}" if utilization else "",
             f"${cost_usd:.2f}",
             _in_words(published) if published else "",
+            entry.caveat,
             latest.job.notes,
         )
 
@@ -137,7 +158,7 @@ def group(runs: Iterable[FinishedRun], trainables: Mapping[str, Trainable]) -> l
         title = (
             f"{job.scale} scale · {PurePath(job.data.name).name} {job.data.version[:8]} · "
             f"{job.hardware} · {validation} validation tokens"
-        )
+        ) + (f" · target {job.target_loss}" if job.target_loss else "")
         groups.append(Group(title, tuple(entries)))
     return groups
 

@@ -4,9 +4,7 @@ import html
 from collections.abc import Sequence
 
 from speedrun_assets.reports import markup, plots
-from speedrun_assets.reports.figures import aims_at_target
-from speedrun_assets.reports.leaderboard import COLUMNS, Group
-from training_code.recipes.base import TARGET_LOSS
+from speedrun_assets.reports.leaderboard import COLUMNS, Entry, Group
 
 EMPTY = "Nothing has been trained yet. Start with `speedrun run tyler_step_3`."
 
@@ -38,10 +36,10 @@ def table(group: Group) -> tuple[list[str], list[list[str]]]:
     return [COLUMNS[i] for i in kept], [[row[i] for i in kept] for row in rows]
 
 
-def plot(group: Group) -> bytes:
+def plot(entries: Sequence[Entry]) -> bytes:
     """Each entry's latest run, against tokens and against time."""
     by_tokens, by_time = [], []
-    for colour, entry in enumerate(group.entries):
+    for colour, entry in enumerate(entries):
         # The loss before training is the same for all, and would flatten the rest.
         points = [point for point in entry.latest.result.curve if point.step]
         by_time.append(
@@ -55,7 +53,7 @@ def plot(group: Group) -> bytes:
             curve = [(tokens_after(step), loss) for step, loss in entry.published.curve if step]
             by_tokens.append(plots.Curve(f"{entry.name}, published", curve, colour, "x--", True))
 
-    target = TARGET_LOSS if aims_at_target(group.entries[0].latest) else None
+    target = entries[0].latest.job.target_loss
     figure = plots.new_figure(11, 3.8)
     left, right = figure.subplots(1, 2, sharey=True)
     plots.draw_losses(left, by_tokens, "tokens", target)

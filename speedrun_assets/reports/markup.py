@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MARKDOWN = re.compile(r"[\\`*_{}\[\]()<>#+!|~&$:@]")
@@ -11,6 +12,11 @@ _MARKDOWN = re.compile(r"[\\`*_{}\[\]()<>#+!|~&$:@]")
 def plain(text: object) -> str:
     """With escape codes and other control characters made visible."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def nearby(path: str | Path) -> str:
+    """From the current folder, if it lies below that."""
+    return str(path).removeprefix(f"{Path.cwd()}/")
 
 
 def markdown(text: object) -> str:

@@ -54,7 +54,7 @@ def draw_losses(axes: "Axes", curves: Sequence[Curve], x_label: str, target: flo
             markersize=3,
         )
     if target:
-        axes.axhline(target, color="grey", linestyle=":", linewidth=1)
+        axes.axhline(target, color="black", linestyle=":", linewidth=1, label=f"target {target}")
     axes.set(xlabel=x_label, ylabel="loss")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
@@ -64,7 +64,7 @@ def draw_losses(axes: "Axes", curves: Sequence[Curve], x_label: str, target: flo
 def loss_plot(
     title: str,
     events: Sequence[Event],
-    published: Sequence[tuple[int, float]] = (),
+    reference: Sequence[tuple[int, float]] = (),
     target: float | None = None,
 ) -> bytes:
     def losses(name: str) -> list[tuple[float, float]]:
@@ -73,12 +73,12 @@ def loss_plot(
     curves = [
         Curve("training", losses("train_loss"), 0, "-", faint=True),
         Curve("validation", losses("val_loss"), 1),
-        Curve("published validation", published, 2, "x--"),
+        Curve("reference", reference, 2, "x--"),
     ]
     figure = new_figure()
     axes = figure.subplots()
     draw_losses(axes, curves, "step", target)
-    axes.set_title(label(title), loc="left", fontsize=10)
+    axes.set_title(label(title), loc="left", fontsize=10, wrap=True)
     if any(curve.points for curve in curves):
         axes.legend(frameon=False)
     return to_png(figure)

@@ -8,9 +8,10 @@ from typing import Any
 
 from speedrun_assets.compare.statistics import ALPHA, Claim, Sample
 from speedrun_assets.reports import markup, plots
+from speedrun_assets.reports.captions import assignments
 from speedrun_assets.search.goals import FewestSteps
 from speedrun_assets.search.searcher import Searcher
-from speedrun_assets.search.space import Point, Range
+from speedrun_assets.search.space import Range
 from speedrun_assets.search.trials import Trial
 from training_code.errors import SpeedrunError
 from training_code.runs.codec import encode
@@ -60,7 +61,7 @@ class SearchReport:
             + (f", of which {failed} diverged or ran out of memory. " if failed else ". ")
             + ("Nothing is left to try." if ended_by == "space" else f"Raise {ended_by} for more.")
         )
-        yield f"best: {in_words(self.best.point)}"
+        yield f"best: {assignments(self.best.point)}"
         yield from self._confirmation()
         for name, side in self._edges().items():
             yield f"{name} lies at the {side} edge of its range. A better value may lie beyond."
@@ -133,10 +134,6 @@ class SearchReport:
     def _edges(self) -> dict[str, str]:
         sides = {name: v.edge(self.best.point[name]) for name, v in self._goal.space.items()}
         return {name: side for name, side in sides.items() if side}
-
-
-def in_words(point: Point) -> str:
-    return ", ".join(f"{name}={value}" for name, value in point.items())
 
 
 def _mean(runs: Sequence[Trial]) -> float | None:

@@ -124,10 +124,11 @@ def goal_of(search: Search, settings: Settings) -> LowestLoss:
     start = {name: getattr(parent, name) for name in space}
     if search.goal == "loss":
         return LowestLoss(space, start, settings.seed)
-    target = search.target_loss or target_loss(settings.chosen_scale, source_for(parent, settings))
+    scale = settings.chosen_scale
+    target = search.target_loss or target_loss(scale, source_for(parent, settings), parent)
     if not target:
         raise SpeedrunError(
-            f"There is no target at {settings.chosen_scale} scale on {settings.chosen_data}. "
+            f"There is no target at {scale} scale on {settings.chosen_data}. "
             f"Add the loss to reach to [searches.{search.name}], as in target_loss = 6.5."
         )
     return FewestSteps(space, start, settings.seed, target)

@@ -14,7 +14,7 @@ from optuna import distributions, samplers
 from speedrun_assets.search.space import Choices, Point, Range, Space
 
 _RANDOM_TRIALS = 4
-_MODELLED_DRAWS, _DRAWS = 3, 1000
+_MODELLED_DRAWS, _WARY_DRAWS, _DRAWS = 5, 100, 1000
 
 
 def propose(space: Space, scored: Sequence[tuple[Point, float]], seed: int) -> Iterator[Point]:
@@ -27,14 +27,30 @@ def propose(space: Space, scored: Sequence[tuple[Point, float]], seed: int) -> I
     sampler = samplers.GPSampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
     study = optuna.create_study(sampler=sampler)
     known = {name: _distribution(values) for name, values in space.items()}
-    for (point, _), score in zip(scored, _tamed([score for _, score in scored]), strict=True):
+    scores = _tamed([score for _, score in scored])
+    for (point, _), score in zip(scored, scores, strict=True):
         params = {name: _to_optuna(values, point[name]) for name, values in space.items()}
         study.add_trial(optuna.trial.create_trial(params=params, distributions=known, value=score))
     for draw in range(_DRAWS):
         if draw == _MODELLED_DRAWS:
             study = optuna.create_study(sampler=samplers.RandomSampler(seed))
-        params = study.ask(known).params
-        yield {name: _from_optuna(values, params[name]) for name, values in space.items()}
+        trial = study.ask(known)
+        point = {name: _from_optuna(values, trial.params[name]) for name, values in space.items()}
+        if draw < _WARY_DRAWS and _lies_by_a_failure(point, space, scored):
+            study.tell(trial, max(scores))
+        else:
+            yield point
+
+
+def _lies_by_a_failure(point: Point, space: Space, scored: Sequence[tuple[Point, float]]) -> bool:
+    """The model is drawn to what it has not seen, even beyond a rate at which runs diverge."""
+
+    def distance(other: Point) -> float:
+        return math.hypot(*(values.distance(point[k], other[k]) for k, values in space.items()))
+
+    finished = [distance(other) for other, score in scored if math.isfinite(score)]
+    failed = [distance(other) for other, score in scored if not math.isfinite(score)]
+    return bool(finished and failed) and min(failed) < min(finished)
 
 
 def _tamed(scores: Sequence[float]) -> list[float]:

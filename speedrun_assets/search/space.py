@@ -41,9 +41,13 @@ class Range:
         digits = 2 - math.floor(math.log10(min(value, span) if self.log else span))
         return min(max(round(value, digits), self.low), self.high)
 
+    def distance(self, a: float, b: float) -> float:
+        """As a share of the range."""
+        low, high, a, b = (math.log(x) if self.log else x for x in (self.low, self.high, a, b))
+        return abs(a - b) / (high - low)
+
     def edge(self, value: float) -> str | None:
-        low, high, at = (math.log(x) if self.log else x for x in (self.low, self.high, value))
-        share = (at - low) / (high - low)
+        share = self.distance(self.low, value)
         return "low" if share <= _EDGE else "high" if share >= 1 - _EDGE else None
 
 
@@ -62,6 +66,10 @@ class Choices:
 
     def __contains__(self, value: object) -> bool:
         return value in self.values
+
+    def distance(self, a: object, b: object) -> float:
+        steps = abs(self.values.index(a) - self.values.index(b))
+        return steps / len(self.values) if self.ordered else min(steps, 1)
 
     def edge(self, value: object) -> str | None:
         if not self.ordered or len(self.values) == 1:

@@ -61,6 +61,22 @@ def test_matches_published(home, asset, moved, options, passed):
     assert ("+0.0500" in finding.description) == (asset == "tyler_step_1")
 
 
+@pytest.mark.parametrize(
+    ("moved", "options", "passed"),
+    [
+        (0.04, {}, True),
+        (0.06, {}, False),
+        (0, {"overrides": {"precision": "float32"}}, True),
+        (0, {"overrides": {"muon_lr": None}}, None),
+        (0, {"data": "builtin"}, None),
+    ],
+)
+def test_a_sprint_is_held_to_its_stored_curve(home, moved, options, passed):
+    losses = {step: loss + moved for step, loss in EXPERIMENTS["tyler_step_3"].sprint.curve}
+    run = finished(home, losses=losses, scale="sprint", **options)
+    assert apply(checks.matches_published, run, home).passed is passed
+
+
 def test_a_check_that_does_not_apply_says_so_and_does_not_pass(home):
     finding = apply(checks.matches_published, finished(home), home)
     result = check_result(checks.matches_published, [checks.Finding(True, ""), finding])
@@ -106,10 +122,19 @@ def test_what_stands_between_a_run_and_a_record(home, asset, options, obstacle):
     assert obstacle in obstacles if obstacle else obstacles == []
 
 
-def test_only_full_scale_fineweb_is_held_to_the_target(home):
+def test_only_the_two_races_have_a_target(home):
     store, losses = open_runner(home).store, {0: 11, 4: 3.2, 8: 3.1}
     assert summarize(finished(home, losses=losses), store)["target_step"] is None
     assert summarize(finished(home, losses=losses, **FULL), store)["target_step"] == 4
+
+    def sprint(**options):
+        run = finished(home, losses={0: 7.6, 4: 3.94, 8: 3.92}, scale="sprint", **options)
+        return summarize(run, store)["target_loss"], summarize(run, store)["target_step"]
+
+    assert sprint() == (3.93, 8)
+    assert sprint(data="builtin") == (None, None)
+    assert sprint(overrides={"vocab": 4096}) == (None, None)
+    assert sprint(overrides={"val_tokens": 2048}) == (None, None)
 
 
 def test_mfu_of_the_published_step_3(home):

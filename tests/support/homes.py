@@ -33,6 +33,7 @@ def interrupted(
         val=shard,
         train=(shard,),
         pass_tokens=1,
+        vocab=placed.source.vocab,
     )
     run = RunId(placed.asset, placed.key.fingerprint, take)
     job = placed.job(run, data, open_runner(home, **options).settings, continues)

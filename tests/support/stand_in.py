@@ -95,7 +95,8 @@ class Rank:
         self.leave("helper", str(helper.pid))
 
     def finish(self):
-        (self.folder / "result.json").write_text("{}")
+        result = {"format": 1, "kind": "trace", "files": {}, "device": "none", "ranks": 1}
+        (self.folder / "result.json").write_text(json.dumps(result | {"torch_version": "2"}))
 
     def fail(self, message="The loss is NaN."):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -32,6 +32,9 @@ def choose_kernel(runtime: Runtime, window: int | None, seq_len: int, head_size:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
     """`mask` comes from `band_mask` or `block_mask`. None is plain causal attention."""
+    if q.device.type == "cpu" and q.dtype != torch.float32:
+        # torch's bf16 backward pass takes a CPU about three times as long.
+        return attend(q.float(), k.float(), v.float(), mask).to(q.dtype)
     if mask is None:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
     if isinstance(mask, Tensor):

@@ -6,6 +6,16 @@ from typing import Any
 
 from training_code.recipes.base import Recipe, Scale
 
+Curve = tuple[tuple[int, float], ...]
+"""Validation loss by update. The last point is the result."""
+
+
+class Technique:
+    """One idea of a recipe: why it helps, and the fields that it changes in the parent."""
+
+    def __init__(self, why: str, **fields: Any) -> None:
+        self.why, self.fields = why, fields
+
 
 @dataclass(frozen=True, kw_only=True)
 class Published:
@@ -15,14 +25,24 @@ class Published:
     gpu: str
     gpus: int
     train_time_s: float
-    curve: tuple[tuple[int, float], ...]
-    """Validation loss by update. The last point is the result."""
+    curve: Curve
     same_validation: bool = True
     """False if the losses come from other validation tokens than ours."""
 
     @property
     def val_loss(self) -> float:
         return self.curve[-1][1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sprint:
+    """A recipe's entry in the race at sprint scale."""
+
+    tuned: Mapping[str, Any]
+    curve: Curve
+    """Measured on the speeches."""
+    caveat: str = ""
+    """Why it does not gain here what it gains at full scale."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +55,10 @@ class Experiment:
     changes: tuple[Mapping[str, Any], ...] = ()
     """A user's edits, applied in order after scaling, so that they hold at every scale."""
     parent: "Experiment | None" = None
+    techniques: tuple[Technique, ...] = ()
     published: Published | None = None
+    sprint: Sprint | None = None
+    """Its own, or that of the built-in recipe that it derives from."""
 
     @property
     def lineage(self) -> "list[Experiment]":
@@ -44,7 +67,8 @@ class Experiment:
 
     def resolve(self, scale: Scale, overrides: Mapping[str, Any] | None = None) -> Recipe:
         recipe = self.recipe.at_scale(scale)
-        for changes in (*self.changes, overrides or {}):
+        tuned = self.sprint.tuned if self.sprint and scale == "sprint" else {}
+        for changes in (tuned, *self.changes, overrides or {}):
             recipe = recipe.changed(changes)
         recipe.check()
         return recipe

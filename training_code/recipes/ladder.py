@@ -179,7 +179,7 @@ class LadderRecipe(Recipe):
             train_shards=None,
             val_tokens=size.val_tokens,
             val_every=steps // size.validations,
-            compile=self.compile and scale != "smoke",
+            compile=self.compile and scale == "tiny",  # the others end before it has paid
         )
 
     def fitted(self, ranks: int, memory_gib: float | None) -> Self:

@@ -3,10 +3,12 @@
 Settings and results are those of the logs in tyler-romero/nanogpt-speedrun f0b1465.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from training_code.recipes.experiment import Experiment, Published
+from training_code.recipes.experiment import Experiment, Published, Technique
 from training_code.recipes.ladder import LadderRecipe
+from training_code.recipes.sprint import SPRINTS
 
 BASELINE = LadderRecipe(
     layers=12,
@@ -31,68 +33,106 @@ BASELINE = LadderRecipe(
     final_lr_share=1 / 11,
 )
 
-ARCHITECTURE = replace(
-    BASELINE,
-    positions="rope",
-    activation="relu2",
-    embed_init="uniform",
-    norm_eps=2**-23,
-    steps=9664,
-    rows_per_step=512,
-    adam_lr=0.0018,
-    grad_factor=8.0,
-    clip_norm=None,
-    warmup_share=256 / 9664,
-    warmdown_share=2048 / 9664,
-    final_lr_share=0.0,
-)
-
-MUON = replace(
-    ARCHITECTURE,
-    steps=5800,
-    adam_lr=0.0036,
-    muon_lr=0.00036,
-    weight_decay=0.0,
-    grad_factor=1.0,
-    warmup_share=0.0,
-    warmdown_share=1450 / 5800,
-)
-
-DATA_LOADING = replace(
-    MUON,
-    steps=6312,
-    reads_per_step=8,
-    repeat_first_read=True,
-    warmdown_share=1450 / 6312,
-)
-
-SOFT_CAP = replace(
-    DATA_LOADING,
-    logit_cap=30.0,
-    steps=6120,
-    repeat_first_read=False,
-    adam_lr=0.00398,
-    muon_lr=0.000377,
-    warmdown_share=1450 / 6120,
-)
-
-LONG_SEQUENCES = replace(
-    SOFT_CAP,
-    window=1024,
-    steps=3584,
-    seq_len=32_768,
-    rows_per_step=16,
-    warmdown_share=938 / 3584,
-)
-
-_STEPS = (
-    (BASELINE, "Baseline: GPT-2 with learned positions and GELU, trained by AdamW."),
-    (ARCHITECTURE, "Architecture: RoPE, squared ReLU, twice the batch and a trapezoid schedule."),
-    (MUON, "Muon: the layers' matrices follow their orthogonalized momentum."),
-    (DATA_LOADING, "Data loading: an update's tokens are read in eight parts."),
-    (SOFT_CAP, "Soft cap: logits are squashed into ±30, and the learning rates are retuned."),
-    (LONG_SEQUENCES, "Long sequences: attention stays within a document and a sliding window."),
-)
+_STEPS: dict[str, tuple[Technique, ...]] = {
+    "Baseline: GPT-2 with learned positions and GELU, trained by AdamW.": (),
+    "Architecture: RoPE, squared ReLU, twice the batch and a trapezoid schedule.": (
+        Technique(
+            "RoPE turns queries and keys by their position, so attention knows the distance "
+            "between two tokens from the first update. A table of positions has to learn it.",
+            positions="rope",
+        ),
+        Technique(
+            "Squared ReLU is cheaper than GELU, and lets a few features fire strongly.",
+            activation="relu2",
+        ),
+        Technique(
+            "The embedding starts as a linear layer does, and the norm takes PyTorch's own ε. "
+            "Neither is meant to gain anything.",
+            embed_init="uniform",
+            norm_eps=2**-23,
+        ),
+        Technique(
+            "Twice the batch gives a steadier gradient, which bears a higher learning rate and "
+            "needs no clipping. Its eight micro-batches are added up, as four were before.",
+            rows_per_step=512,
+            grad_factor=8.0,
+            adam_lr=0.0018,
+            clip_norm=None,
+        ),
+        Technique(
+            "The learning rate stays at its peak, where the model learns fastest, and only then "
+            "falls to zero, which settles the noise of the last updates.",
+            steps=9664,
+            warmup_share=256 / 9664,
+            warmdown_share=2048 / 9664,
+            final_lr_share=0.0,
+        ),
+    ),
+    "Muon: the layers' matrices follow their orthogonalized momentum.": (
+        Technique(
+            "A few directions dominate a matrix's gradient. Muon gives every direction an equal "
+            "step, so the rare ones are learned too. That step's size is fixed, so it needs no "
+            "warm-up.",
+            muon_lr=0.00036,
+            warmup_share=0.0,
+        ),
+        Technique(
+            "AdamW keeps only the embedding, which bears a higher learning rate and needs no "
+            "decay. The gradient is now the plain mean.",
+            adam_lr=0.0036,
+            weight_decay=0.0,
+            grad_factor=1.0,
+        ),
+        Technique(
+            "The gain is spent on fewer updates, of which a quarter warm down.",
+            steps=5800,
+            warmdown_share=1450 / 5800,
+        ),
+    ),
+    "Data loading: an update's tokens are read in eight parts.": (
+        Technique(
+            "The published run reads an update's tokens as it needs them, and trains on its "
+            "first read twice. The model learns the same from a token. Its gain was in speed.",
+            reads_per_step=8,
+            repeat_first_read=True,
+        ),
+        Technique(
+            "More updates take it closer to 3.28, with a warm-down of the same length.",
+            steps=6312,
+            warmdown_share=1450 / 6312,
+        ),
+    ),
+    "Soft cap: logits are squashed into ±30, and the learning rates are retuned.": (
+        Technique(
+            "A tanh bounds the logits, so the model cannot grow overconfident, and bears higher "
+            "learning rates.",
+            logit_cap=30.0,
+            adam_lr=0.00398,
+            muon_lr=0.000377,
+        ),
+        Technique("No read is repeated any more.", repeat_first_read=False),
+        Technique(
+            "The gain is spent on fewer updates, with a warm-down of the same length.",
+            steps=6120,
+            warmdown_share=1450 / 6120,
+        ),
+    ),
+    "Long sequences: attention stays within a document and a sliding window.": (
+        Technique(
+            "Short sequences cut documents apart, and the tokens after each cut have no context. "
+            "In a long one nearly every token sees a full window, and never another document. "
+            "An update has as many tokens as before.",
+            seq_len=32_768,
+            rows_per_step=16,
+            window=1024,
+        ),
+        Technique(
+            "Validation sees the longer context too, so far fewer updates reach 3.28.",
+            steps=3584,
+            warmdown_share=938 / 3584,
+        ),
+    ),
+}
 
 # fmt: off
 _PUBLISHED: tuple[tuple[float, dict[int, float]], ...] = (  # seconds, validation loss by update
@@ -112,28 +152,32 @@ _PUBLISHED: tuple[tuple[float, dict[int, float]], ...] = (  # seconds, validatio
 # fmt: on
 
 
-def _climb() -> tuple[Experiment, ...]:
-    steps: list[Experiment] = []
-    for (recipe, description), (seconds, curve) in zip(_STEPS, _PUBLISHED, strict=True):
-        published = Published(
-            credit="Tyler Romero",
-            gpu="RTX 4090",
-            gpus=2,
-            train_time_s=seconds,
-            curve=tuple(curve.items()),
-            same_validation=recipe is not BASELINE,  # it used a sample of 655,360 tokens
+def _climb() -> Iterator[tuple[LadderRecipe, Experiment]]:
+    recipe, parent = BASELINE, None
+    for number, (description, techniques) in enumerate(_STEPS.items(), 1):
+        for technique in techniques:
+            recipe = replace(recipe, **technique.fields)
+        name, (seconds, curve) = f"tyler_step_{number}", _PUBLISHED[number - 1]
+        parent = Experiment(
+            name=name,
+            description=description,
+            group="ladder",
+            recipe=recipe,
+            parent=parent,
+            techniques=techniques,
+            published=Published(
+                credit="Tyler Romero",
+                gpu="RTX 4090",
+                gpus=2,
+                train_time_s=seconds,
+                curve=tuple(curve.items()),
+                same_validation=number > 1,  # the baseline used a sample of 655,360 tokens
+            ),
+            sprint=SPRINTS[name],
         )
-        steps.append(
-            Experiment(
-                name=f"tyler_step_{len(steps) + 1}",
-                description=description,
-                group="ladder",
-                recipe=recipe,
-                parent=steps[-1] if steps else None,
-                published=published,
-            )
-        )
-    return tuple(steps)
+        yield recipe, parent
 
 
-LADDER = _climb()
+_CLIMBED = tuple(_climb())
+LADDER = tuple(experiment for _, experiment in _CLIMBED)
+_, ARCHITECTURE, MUON, DATA_LOADING, SOFT_CAP, LONG_SEQUENCES = (recipe for recipe, _ in _CLIMBED)

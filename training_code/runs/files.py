@@ -26,9 +26,9 @@ def publishing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def publish(path: Path, text: str) -> None:
+def publish(path: Path, content: str | bytes) -> None:
     with publishing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def slug(text: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from training_code.data.spec import Dataset
 from training_code.recipes.base import Recipe, Scale
+from training_code.recipes.targets import target_loss
 from training_code.runs.codec import Tagged
 from training_code.runs.layout import RunId
 
@@ -30,6 +31,10 @@ class Job(Tagged):
     """Who launched its latest attempt."""
     part_of: str | None = None
     """The search or comparison that asked for it."""
+
+    @property
+    def target_loss(self) -> float | None:
+        return target_loss(self.scale, self.data, getattr(self, "recipe", None))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,6 +44,7 @@ class Setup:
     data: str | None = None
     data_version: str | None = None
     val_tokens: int | None = None
+    target_loss: float | None = None
     seed: int | None = None
     code_version: str | None = None
     build: str | None = None
@@ -60,6 +61,7 @@ class Setup:
             data=job.data.name,
             data_version=job.data.version,
             val_tokens=job.recipe.need().val_tokens if isinstance(job, TrainJob) else None,
+            target_loss=job.target_loss,
             seed=job.seed,
             code_version=job.code_version,
             build=build,

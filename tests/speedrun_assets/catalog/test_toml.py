@@ -59,7 +59,7 @@ def test_no_file_declares_nothing(tmp_path):
     assert toml.load(tmp_path / toml.FILE, BUILTIN) == toml.Workbench()
 
 
-@pytest.mark.parametrize("scale", ["smoke", "tiny", "full"])
+@pytest.mark.parametrize("scale", ["smoke", "tiny", "sprint", "full"])
 def test_a_recipe_is_its_parent_with_changes_at_every_scale(load, scale):
     child = load(FILE).experiments["child"]
     difference = child.resolve(scale).difference(BUILTIN["tyler_step_3"].resolve(scale))

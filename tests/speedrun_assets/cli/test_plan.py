@@ -107,10 +107,22 @@ def test_running_on_modal_without_credentials_names_the_command(home):
     )
 
 
+def test_it_prints_the_difference_from_the_parent(home):
+    changed = ("tyler_step_5", "--set", "layers=3")
+    said = " ".join(invoke("plan", *changed, home=home).out.split())
+    assert "It differs from tyler_step_4 in: layers 2 -> 3 logit_cap none -> 30" in said
+    assert plan(*changed, home=home).json["difference_from_parent"]["logit_cap"] == [None, 30]
+
+
+def test_the_local_default_is_a_sprint_on_the_speeches(home):
+    line = invoke("plan", "tyler_step_3", "--json", home=home, SPEEDRUN_SCALE="").json
+    assert (line["scale"], line["data"]) == ("sprint", "speeches")
+
+
 def test_a_sweep_compiles_once_for_each_shape(home):
     (home.parent / "speedrun.toml").write_text(
         "[recipes.rates]\nparent = 'modded_nanogpt'\nsweep.adam_lr = [0.004, 0.006, 0.008, 0.01]\n"
-        "[recipes.both]\nparent = 'modded_nanogpt'\nsweep = {adam_lr = [1, 2], block = [8, 9]}"
+        "[recipes.both]\nparent = 'modded_nanogpt'\nsweep = {adam_lr = [1, 2], max_doc = [8, 9]}"
     )
 
     def seconds(*args):

@@ -52,6 +52,20 @@ def test_a_win_needs_both_tests():
         assert (lost.verdict, lost.runs_needed) == ("no_win", None)
 
 
+def test_a_sprint_races_to_its_target_if_the_baseline_does():
+    sprint = replace(FULL, scale="sprint", data="speeches", target_loss=3.93)
+
+    def verdict(baseline_above, candidate_above):
+        old, new = ([x + above for x in GOOD] for above in (baseline_above, candidate_above))
+        found = judge(side(old, SLOW, sprint), side(new, FAST, sprint))
+        return found.verdict, found.target_loss
+
+    assert verdict(0.60, 0.64) == ("win", 3.93)
+    assert verdict(0.60, 0.66) == ("no_win", 3.93)
+    assert verdict(0.90, 0.80) == ("win", None)
+    assert verdict(0.80, 0.90) == ("no_win", None)
+
+
 def test_four_losses_below_the_target_may_be_no_record():
     verdict = judge(side(GOOD, SLOW), side(MARGINAL, FAST))
     assert (verdict.verdict, round(verdict.candidate.p_target, 4)) == ("no_win", 0.0137)

@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from modal_resources.home import USED_MODAL
 from speedrun_assets.reports import leaderboard, leaderboard_page, markup
 from tests.support.cli import invoke
-from tests.support.homes import finished
+from tests.support.homes import finished, open_runner
 from training_code.recipes import EXPERIMENTS
 from training_code.runs import layout
 
@@ -62,10 +62,33 @@ def test_full_scale_results_stand_beside_the_published_ones(home):
     (group,) = leaderboard.group(runs, EXPERIMENTS)
     first, second = rows(group)
 
-    assert (first["asset"], first["time to 3.28"]) == ("tyler_step_6", "500.0 s")
+    assert (first["asset"], first["time to target"]) == ("tyler_step_6", "500.0 s")
     assert second["published"] == "3.2844 in 16,303 s on 2 x RTX 4090"
     assert (second["MFU"], second["cost"]) == ("34%", "$9.50")
-    assert leaderboard_page.plot(group).startswith(b"\x89PNG")
+    assert leaderboard_page.plot(group.entries).startswith(b"\x89PNG")
+
+
+def test_a_changed_run_is_never_captioned_as_its_asset(home):
+    finished(home, overrides={"muon_lr": None})
+    name = "tyler_step_3 (muon_lr=none)"
+
+    ((row,),) = map(rows, leaderboard.group(open_runner(home).runs.finished(), EXPERIMENTS))
+
+    assert (row["asset"], row["change"]) == (name, "tyler_step_3 with muon_lr=none.")
+    assert name in invoke("ls", home=home).out
+    assert name in invoke("run", "tyler_step_3", "--set", "muon_lr=none", home=home).out
+
+
+@pytest.mark.parametrize(("losses", "time"), [((3.90, 3.94), "10.0 s"), ((3.92, 3.96), "")])
+def test_seeds_meet_the_target_by_their_mean(home, losses, time):
+    steps = EXPERIMENTS["tyler_step_4"].resolve("sprint").steps
+    runs = [
+        finished(home, "tyler_step_4", scale="sprint", seed=seed, losses={0: 7.6, steps: loss})
+        for seed, loss in enumerate(losses)
+    ]
+    ((row,),) = map(rows, leaderboard.group(runs, EXPERIMENTS))
+    assert row["time to target"] == time
+    assert row["at this size"] == EXPERIMENTS["tyler_step_4"].sprint.caveat != ""
 
 
 class Page(html.parser.HTMLParser):

@@ -26,7 +26,7 @@ space = { adam_lr = { low = 1e-3, high = 0.1, log = true } }
 
 [searches.thrifty]
 parent = "tyler_step_3"
-max_cost_usd = 0.04
+max_cost_usd = 0.115
 confirm = 1
 space = { adam_lr = { low = 1e-3, high = 0.1, log = true } }
 """
@@ -84,8 +84,6 @@ def test_a_search_killed_halfway_repeats_no_trial(home, data):
 @pytest.mark.soak
 def test_a_search_on_modal_uses_one_container_and_keeps_to_its_budget(modal_cloud, home, data):  # noqa: F811
     on_modal = (*data, "--target", "modal", "--gpu", "H100:1", "--json")
-    workbench = home.parent / "speedrun.toml"
-    workbench.write_text(WORKBENCH.replace("0.04", "0.115"))
 
     found = cli.invoke("run", "thrifty", *on_modal, home=home).json
 
@@ -95,6 +93,5 @@ def test_a_search_on_modal_uses_one_container_and_keeps_to_its_budget(modal_clou
     assert found["confirming_seeds"] == 1
     assert 0 < found["estimated_cost_usd"] <= 0.115
 
-    workbench.write_text(WORKBENCH)
     assert cli.invoke("run", "thrifty", *on_modal, home=home).json["reused"]
     assert len(modal_cloud.gpu_calls) == 1

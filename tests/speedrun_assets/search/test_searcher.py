@@ -105,6 +105,8 @@ def test_it_learns_from_divergence_and_never_pays_for_it_again(home):
     report = lab.search(space, trials=12, confirm=0)
 
     assert 0 < report.figures["failed_trials"] < 8  # three quarters of the range diverge
+    wild = [request.recipe.adam_lr for request in lab.trained if request.recipe.adam_lr > 0.005]
+    assert wild == sorted(wild, reverse=True), "it went beyond a rate that had diverged"
     assert 0.003 < report.figures["best"]["adam_lr"] <= 0.005
     lab.search(space, trials=12, confirm=0)
     assert len(lab.trained) == 12

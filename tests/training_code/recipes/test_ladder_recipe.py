@@ -1,5 +1,6 @@
 import dataclasses
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -75,6 +76,15 @@ def test_small_scales_keep_every_technique_and_suit_up_to_eight_ranks(scale):
     assert len({recipe.tokens_after(recipe.steps) for recipe in recipes}) == 1
     assert recipes[5].window < recipes[5].seq_len
     assert recipes[3].sequences_per_read < recipes[2].sequences_per_read
+
+
+@pytest.mark.parametrize("step", LADDER[1:], ids=lambda step: step.name)
+def test_the_manual_explains_every_field_that_a_step_changes(step):
+    explained = [name for technique in step.techniques for name in technique.fields]
+    assert sorted(explained) == sorted(step.recipe.difference(step.parent.recipe))
+    manual = (Path(__file__).parents[3] / "docs" / "ladder.md").read_text()
+    section = manual.partition(f"### Step {step.name[-1]}")[2].partition("\n#")[0]
+    assert [name for name in explained if f"`{name}`" not in section] == []
 
 
 @pytest.mark.parametrize(("rows", "read_rows"), [(512, 64), (20, 2), (36, 4), (7, 1), (1, 1)])

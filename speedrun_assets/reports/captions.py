@@ -1,0 +1,56 @@
+"""What a run is called and measured against. With changed fields it is not its asset's recipe."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from modal_resources.planning.request import Trainable
+from training_code.errors import SpeedrunError
+from training_code.recipes.base import Recipe, Scale
+from training_code.recipes.experiment import Curve, Experiment
+from training_code.runs.jobs import Job, TrainJob
+
+_HARMLESS = {"compile", "precision", "val_every"}
+
+
+def overrides(job: Job, trainable: Trainable | None) -> dict[str, Any]:
+    """Where a run's recipe departs from its asset's, as `--set` makes it."""
+    if not (isinstance(trainable, Experiment) and isinstance(job, TrainJob)):
+        return {}
+    return {name: now for name, (_, now) in difference(job.recipe, trainable, job.scale).items()}
+
+
+def difference(recipe: Recipe, other: Experiment, scale: Scale) -> dict[str, tuple[Any, Any]]:
+    """Each field that differs, with `other`'s value and then the recipe's."""
+    try:
+        fields = recipe.difference(other.resolve(scale))
+    except SpeedrunError:  # its values suit only other scales
+        return {}
+    return {name: both for name, both in fields.items() if name not in recipe.splitting_fields}
+
+
+def caption(asset: str, changed: Mapping[str, Any]) -> str:
+    return f"{asset} ({assignments(changed)})" if changed else asset
+
+
+def assignments(fields: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={spell(value)}" for name, value in fields.items())
+
+
+def spell(value: object) -> str:
+    """As `--set` takes it, to six digits."""
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def changed_maths(job: Job, trainable: Trainable | None) -> list[str]:
+    return sorted(overrides(job, trainable).keys() - _HARMLESS)
+
+
+def reference_curve(job: Job, trainable: Trainable | None) -> Curve:
+    """What a built-in recipe is known to do in its race. Empty for any other run."""
+    built_in = isinstance(trainable, Experiment) and trainable.published
+    if not (built_in and job.target_loss) or changed_maths(job, trainable):
+        return ()
+    assert isinstance(trainable, Experiment)
+    return trainable.sprint.curve if trainable.sprint and job.scale == "sprint" else built_in.curve

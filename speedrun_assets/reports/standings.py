@@ -1,0 +1,82 @@
+"""The race, in the order of its history: what each recipe gains over the one before."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from speedrun_assets.reports.leaderboard import Entry
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standing:
+    """Tokens and seconds are to the target, or of the whole run if there is none."""
+
+    asset: str
+    name: str
+    runs: int
+    val_loss: float
+    tokens: float | None
+    seconds: float | None
+    token_gain: float | None
+    time_gain: float | None
+    published_token_gain: float | None
+    published_time_gain: float | None
+    caveat: str
+
+
+def standings(entries: Sequence[Entry]) -> list[Standing]:
+    return [_standing(e, before) for e, before in zip(entries, (None, *entries), strict=False)]
+
+
+def table(rows: Sequence[Standing]) -> tuple[Sequence[str], list[Sequence[str]]]:
+    def times(gain: float | None) -> str:
+        return f"{gain:.2f}×" if gain else ""
+
+    headers = ("recipe", "val loss", "tokens", "gain", "published", "seconds", "gain", "published")
+    return headers, [
+        (
+            row.name,
+            f"{row.val_loss:.4f}",
+            f"{row.tokens:,.0f}" if row.tokens else "missed",
+            times(row.token_gain),
+            times(row.published_token_gain),
+            f"{row.seconds:,.1f}" if row.seconds else "",
+            times(row.time_gain),
+            times(row.published_time_gain),
+        )
+        for row in rows
+    ]
+
+
+def _standing(entry: Entry, before: Entry | None) -> Standing:
+    tokens, seconds = entry.target_tokens, entry.target_time_s
+    if not entry.latest.job.target_loss:
+        tokens, seconds = fmean(r.result.final.tokens or 0 for r in entry.runs), entry.time_s
+    gains = _published_gains(entry, before) if before else (None, None)
+    return Standing(
+        asset=entry.latest.id.asset,
+        name=entry.name,
+        runs=len(entry.runs),
+        val_loss=entry.val_loss,
+        tokens=tokens,
+        seconds=seconds,
+        token_gain=_ratio(before.target_tokens if before else None, entry.target_tokens),
+        time_gain=_ratio(before.target_time_s if before else None, entry.target_time_s),
+        published_token_gain=gains[0],
+        published_time_gain=gains[1],
+        caveat=entry.caveat,
+    )
+
+
+def _published_gains(entry: Entry, before: Entry) -> tuple[float, float | None]:
+    """In tokens, and in time if both ran on the same hardware."""
+    new, old = entry.experiment, before.experiment
+    assert new and new.published and old and old.published
+    old_tokens, new_tokens = (e.recipe.tokens_after(e.recipe.steps) for e in (old, new))
+    alike = (old.published.gpu, old.published.gpus) == (new.published.gpu, new.published.gpus)
+    time_gain = old.published.train_time_s / new.published.train_time_s
+    return old_tokens / new_tokens, time_gain if alike else None
+
+
+def _ratio(before: float | None, now: float | None) -> float | None:
+    return before / now if before and now else None
