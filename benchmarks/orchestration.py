@@ -34,9 +34,7 @@ def main() -> None:
     saves = [event.data["seconds"] for event in history if event.kind == "checkpoint"]
     train_s = max(event.data.get("train_time_s", 0.0) for event in history)
     again_s, empty_s = map(median, zip(*rounds, strict=True))
-    print(
-        f"tyler_step_3 at tiny scale from nothing: {first_s:.0f} s, {train_s:.0f} s of it training"
-    )
+    print(f"tyler_step_3 from nothing: {first_s:.0f} s, {train_s:.0f} s of it training")
     print(f"Saving {len(saves)} checkpoints: {sum(saves) / train_s:.2%} of the training time")
     print(
         f"Materializing it again: {again_s:.2f} s, against {empty_s:.2f} s for an empty asset: "
