@@ -12,13 +12,13 @@ from training_code.modded.trainer import ModdedTrainer
 from training_code.recipes.base import Recipe
 from training_code.recipes.ladder_steps import LONG_SEQUENCES, SOFT_CAP
 from training_code.recipes.modded import ModdedRecipe
-from training_code.verify.plain.ladder import PlainLadderTrainer
+from training_code.verify.plain.ladder import PlainTrainer
 from training_code.verify.plain.modded import PlainModdedTrainer
 from training_code.verify.timing import Timing, Workload, time_in_turns
 
 _CPU = torch.device("cpu")
 _TRAINERS = {
-    "ladder": (LadderTrainer, PlainLadderTrainer),
+    "ladder": (LadderTrainer, PlainTrainer),
     "modded": (ModdedTrainer, PlainModdedTrainer),
 }
 

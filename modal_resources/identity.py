@@ -69,6 +69,7 @@ class Conditions(NamedTuple):
     """Runs that share them may be ranked against each other. The largest scale sorts first."""
 
     scale_rank: int
+    track: int
     data_version: str
     hardware: str
     device: str
@@ -78,7 +79,8 @@ class Conditions(NamedTuple):
     def of(cls, job: Job, result: TrainResult) -> Self:
         # A script chooses its own validation tokens, and at full scale is taken to keep the rules.
         val_tokens = RECORD_VAL_TOKENS * (job.scale == "full")
+        track = 1
         if isinstance(job, TrainJob):
-            val_tokens = job.recipe.need().val_tokens - 1
-        scale_rank = -SCALES.index(job.scale)
-        return cls(scale_rank, job.data.version, job.hardware, result.device, val_tokens)
+            val_tokens, track = job.recipe.need().val_tokens - 1, job.recipe.track
+        machine = ("", "") if track == 3 else (job.hardware, result.device)  # it counts updates
+        return cls(-SCALES.index(job.scale), track, job.data.version, *machine, val_tokens)

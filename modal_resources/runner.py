@@ -22,11 +22,14 @@ from modal_resources.planning.request import (
     share_a_machine,
     source_for,
 )
+from modal_resources.rehearsal import rehearse
 from modal_resources.reporting import Reporter
 from modal_resources.runs import FinishedRun, Runs
 from modal_resources.settings import Settings
 from training_code.errors import SpeedrunError
+from training_code.ideas.source import Source
 from training_code.recipes.base import Recipe
+from training_code.recipes.gpt import GPTRecipe
 from training_code.runs.files import publish, short_hash
 from training_code.runs.fingerprint import code_of, read_code
 from training_code.runs.jobs import Job, TraceJob, TrainJob
@@ -41,6 +44,7 @@ class Runner:
         self.settings, self.offline, self.budget = settings, offline, Budget(settings)
         self._halted_by: RunId | None = None
         self._workers: set[str | None] = set()
+        self._rehearsed: set[Source] = set()
 
     @functools.cached_property
     def backend(self) -> Backend:
@@ -132,6 +136,8 @@ class Runner:
             raise SpeedrunError(refusal)
         cost_usd, earlier_usd = sum(p.cost_usd for p in plans), sum(p.spent_usd for p in plans)
         self.budget.require(first.asset, cost_usd, earlier_usd)
+        for request in (plan.request for plan in plans if self.usd_per_s(first.hardware)):
+            self._rehearse(request, reporter)
         prepare, jobs = functools.cache(self.backend.prepare), []
         for request, decision in ((plan.request, plan.decision) for plan in plans):
             data = prepare(request.source, request.work.need(), reporter.progress)
@@ -144,6 +150,14 @@ class Runner:
             environment=shared,
             own_environments=own,
         )
+
+    def _rehearse(self, request: RunRequest, reporter: Reporter) -> None:
+        """Once for each file, whatever a sweep or a search does to its options."""
+        recipe = request.work
+        if isinstance(recipe, GPTRecipe) and recipe.code and recipe.code not in self._rehearsed:
+            reporter.say(f"Rehearsing {recipe.code.name} on this machine, before it costs money.")
+            rehearse(recipe, request.environment)
+            self._rehearsed.add(recipe.code)
 
     def _launch(self, launch: Launch, reporter: Reporter) -> None:
         if self._halted_by:

@@ -74,7 +74,7 @@ def listing(run: Run, runner: Runner, trainable: Trainable | None) -> dict[str, 
     if job := run.job:
         figures |= {"scale": job.scale, "data": job.data.name, "seed": job.seed, "notes": job.notes}
         figures["part_of"] = job.part_of
-        figures["recipe"] = encode(job.recipe) if isinstance(job, TrainJob) else None
+        figures["recipe"] = job.recipe.values if isinstance(job, TrainJob) else None
         figures["changes"] = encode(overrides(job, trainable))
         if isinstance(run.result, TrainResult):
             figures |= summarize(FinishedRun(run.id, job, run.result), runner.store)

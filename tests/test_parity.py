@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support import modded
+from tests.support.ladder import TRACK_3, track_3_failures
 from training_code.engine.runtime import Runtime
 from training_code.verify.parity import CASES, run_case
 
@@ -39,6 +40,19 @@ def test_case_compiled(case, tmp_path):
 @pytest.mark.soak
 def test_the_record_on_two_ranks_with_its_optimizer_sharded(tmp_path):
     assert modded.on_two_ranks(modded.parity_failures, tmp_path) == [[], []]
+
+
+@pytest.mark.soak
+def test_track_3_on_two_ranks(tmp_path):
+    assert modded.on_two_ranks(track_3_failures, tmp_path) == [[], []]
+
+
+def test_track_3_in_mixed_precision(tmp_path):
+    bound = json.loads(TRACK_3.read_text())["tolerance"]["mixed_precision_loss_abs"]
+    with modded.QuickBfloat16():
+        deviations = run_case(TRACK_3, tmp_path, Runtime(device=CPU, dtype=torch.bfloat16))
+    errors = [deviation.error for deviation in deviations if "loss" in deviation.name]
+    assert len(errors) == 12 and 1e-4 < max(errors) <= bound
 
 
 @pytest.mark.soak

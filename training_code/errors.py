@@ -2,9 +2,12 @@
 
 import difflib
 import errno
+import traceback
 from collections.abc import Iterable
 
 DIVERGED = "Training diverged"
+USER_MODULE = "speedrun_code_"
+"""How the module of a recipe's code begins its name, and that of its file."""
 
 
 class SpeedrunError(Exception):
@@ -40,7 +43,7 @@ def explain(error: BaseException) -> str:
     """One message for any exception, with a remedy for those that have a known one."""
     if isinstance(error, SpeedrunError):
         return str(error)
-    message = f"{type(error).__name__}: {error}"
+    message = f"{_users_line(error)}{type(error).__name__}: {error}"
     full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
     if full or "No space left on device" in message or "disk is full" in message:
         return (
@@ -50,3 +53,10 @@ def explain(error: BaseException) -> str:
     if type(error).__name__ == "OutOfMemoryError":
         return f"{message}\nUse a smaller micro-batch, or a GPU with more memory."
     return message
+
+
+def _users_line(error: BaseException) -> str:
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.filename.startswith(USER_MODULE):
+            return f"{frame.filename.partition('/')[2]}, line {frame.lineno}: {frame.line}\n"
+    return ""

@@ -104,7 +104,7 @@ class _Training:
                     profiler_step()
 
                 last = progress.step == recipe.steps
-                if last or progress.step % recipe.val_every == 0:
+                if recipe.validates_after(progress.step):
                     metrics = self._validate()
                     if last or (recipe.stop_at_target and metrics["val_loss"] <= target):
                         vote.close()

@@ -125,7 +125,7 @@ def _metadata(
             metadata["mean_time_s"] = fmean(run["train_time_s"] for run in figures)
     if isinstance(first.job, TrainJob) and isinstance(trainable, Experiment):
         recipe = first.job.recipe
-        metadata["recipe"] = dg.MetadataValue.json(encode(recipe))
+        metadata["recipe"] = dg.MetadataValue.json(recipe.values)
         if trainable.parent:
             changes = captions.difference(recipe, trainable.parent, first.job.scale)
             rows_ = [(name, *map(captions.spell, both)) for name, both in changes.items()]

@@ -42,7 +42,7 @@ class SearchTable(_Terms):
             raise unknown("parent", self.parent, experiments)
         self._check()
         parent = experiments[self.parent]
-        space = parse_space(self.space, parent.recipe)
+        space = parse_space(self.space, parent.unscaled)
         seeks = "the fewest steps" if self.goal == "steps" else "the lowest loss"
         description = self.description or f"Seeks {seeks} for {parent.name}."
         terms: dict[str, Any] = {"parent": parent, "space": space, "description": description}

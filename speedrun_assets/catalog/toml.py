@@ -15,11 +15,13 @@ from typing import Any, TypeVar, cast
 
 from speedrun_assets.catalog.scripts import ScriptTable
 from speedrun_assets.catalog.searches import Search, SearchTable
+from speedrun_assets.search.space import dotted
 from training_code.errors import SpeedrunError, unknown
+from training_code.ideas.source import Source
 from training_code.recipes.base import SCALES
 from training_code.recipes.experiment import Experiment
 from training_code.recipes.script import Script
-from training_code.runs.codec import decode
+from training_code.runs.codec import decode, encode
 
 FILE = "speedrun.toml"
 GROUP = "workbench"
@@ -72,6 +74,8 @@ class _RecipeTable:
     description: str = ""
     set: dict[str, Any] = field(default_factory=dict)
     sweep: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    code: str | None = None
+    options: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +93,7 @@ def load(path: Path, builtin: Mapping[str, Experiment]) -> Workbench:
     with _within(str(path)):
         sections = _read(path)
         names = _Names(builtin)
-        experiments, sweeps = _experiments(sections["recipes"], builtin, names)
+        experiments, sweeps = _experiments(sections["recipes"], builtin, names, path.parent)
         scripts, comparisons, searches = {}, {}, {}
         for name, values in sections["scripts"].items():
             with _within(f"scripts.{name}"):
@@ -173,12 +177,12 @@ def _table(cls: type[T], values: dict[str, Any]) -> T:
 
 
 def _experiments(
-    section: Mapping[str, Any], builtin: Mapping[str, Experiment], names: _Names
+    section: Mapping[str, Any], builtin: Mapping[str, Experiment], names: _Names, folder: Path
 ) -> tuple[dict[str, Experiment], dict[str, Sweep]]:
     waiting, sweeps = {}, {}
     for name, values in section.items():
         with _within(f"recipes.{name}"):
-            waiting[name] = _table(_RecipeTable, values)
+            waiting[name] = _recipe_table(values, folder)
     known = dict(builtin)
     while waiting:  # a parent may stand below its child
         ready = next((name for name, table in waiting.items() if table.parent in known), None)
@@ -192,6 +196,17 @@ def _experiments(
         if table.sweep:
             sweeps[ready] = Sweep(tuple(table.sweep), tuple(name for name, _ in variants))
     return {name: each for name, each in known.items() if name not in builtin}, sweeps
+
+
+def _recipe_table(values: dict[str, Any], folder: Path) -> _RecipeTable:
+    """With its code and options among the fields that it sets."""
+    if isinstance(values.get("sweep"), dict):
+        values = values | {"sweep": dotted(values["sweep"])}
+    table = _table(_RecipeTable, values)
+    own: dict[str, Any] = {} if table.options is None else {"options": table.options}
+    if table.code is not None:
+        own["code"] = encode(Source.read(folder / Path(table.code).expanduser()))
+    return dataclasses.replace(table, set=own | dotted(table.set))
 
 
 def _orphaned(waiting: Mapping[str, _RecipeTable], known: Mapping[str, Experiment]) -> Exception:
@@ -216,7 +231,9 @@ def _variants(name: str, table: _RecipeTable) -> Iterator[tuple[str, dict[str, A
         raise SpeedrunError(f"The sweep has {count} combinations. Keep it to {_MAX_SWEEP}.")
     for values in itertools.product(*table.sweep.values()):
         point = dict(zip(table.sweep, values, strict=True))
-        suffix = "".join(f"_{_spell(key)}_{_spell(value)}" for key, value in point.items())
+        suffix = "".join(
+            f"_{_spell(key.replace('.', ' '))}_{_spell(value)}" for key, value in point.items()
+        )
         yield name + suffix, table.set | point
 
 
@@ -229,7 +246,10 @@ def _spell(value: object) -> str:
 def _derive(
     name: str, table: _RecipeTable, parent: Experiment, changes: dict[str, Any]
 ) -> Experiment:
-    edits = ", ".join(f"{key}={value}" for key, value in changes.items()) or "no change"
+    shown = dotted(changes)
+    if isinstance(shown.get("code"), dict):
+        shown["code"] = shown["code"].get("name")
+    edits = ", ".join(f"{key}={value}" for key, value in shown.items()) or "no change"
     experiment = Experiment(
         name=name,
         description=table.description or f"{parent.name} with {edits}.",

@@ -8,6 +8,7 @@ from speedrun_assets import environment
 from speedrun_assets.cli import (
     compare,
     doctor,
+    export,
     manage,
     materialize,
     output,
@@ -36,6 +37,7 @@ app.command()(manage.prune)
 app.add_typer(traces.app, name="traces")
 app.command()(compare.compare)
 app.command()(sample.sample)
+app.command()(with_flags(export.export, "scale", "overrides", "force"))
 app.command()(doctor.doctor)
 app.command()(materialize.ui)
 

@@ -12,7 +12,9 @@ from training_code.recipes import EXPERIMENTS
 from training_code.runs.files import publish
 from training_code.runs.layout import RunId
 
-RACERS = {name: each for name, each in EXPERIMENTS.items() if each.published and each.sprint}
+RACERS = {
+    name: each for name, each in EXPERIMENTS.items() if each.sprint and each.recipe.track == 1
+}
 
 
 def race(options: dict[str, Any], as_json: JsonOption = False) -> None:

@@ -180,8 +180,9 @@ def _full_log(run: FinishedRun, store: Store) -> bytes:
             f"Restore {store.locate(run.id.path)}."
         ) from None
     assert isinstance(run.job, TrainJob)
-    recipe = json.dumps(codec.encode(run.job.recipe), indent=2).encode()
-    return speedrun_log.listing({"The recipe": recipe, **source}).encode() + log
+    recipe, code = json.dumps(run.job.recipe.values, indent=2).encode(), run.job.recipe.own_code
+    own = {f"{layout.CODE}/{code.name.removesuffix('.py')}.py": code.text.encode()} if code else {}
+    return speedrun_log.listing({"The recipe": recipe, **own, **source}).encode() + log
 
 
 def _listed_anew(log: bytes, files: dict[str, bytes]) -> bytes:

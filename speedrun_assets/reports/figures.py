@@ -7,6 +7,7 @@ from modal_resources.backend import Store
 from modal_resources.hardware.gpus import peak_tflops
 from modal_resources.identity import RECORD_VAL_TOKENS
 from modal_resources.runs import FinishedRun
+from training_code.recipes.gpt import GPTRecipe
 from training_code.runs import layout
 from training_code.runs.jobs import TrainJob
 
@@ -70,14 +71,17 @@ def record_obstacles(run: FinishedRun) -> list[str]:
     """Why a run cannot count towards a speedrun record."""
     job = run.job
     recipe = job.recipe if isinstance(job, TrainJob) else None
+    timed = not (recipe and recipe.track == 3)
     reasons = {
         f"reduced to {job.scale} scale": job.scale != "full",
         "not trained on FineWeb": job.data.name != "fineweb",
         "validated on other tokens": recipe and recipe.need().val_tokens - 1 != RECORD_VAL_TOKENS,
         "profiled": recipe and recipe.always_profiled,
-        "resumed": run.result.resumed_from_step is not None or run.result.resume_changes,
+        "resumed": timed
+        and (run.result.resumed_from_step is not None or run.result.resume_changes),
     }
-    return [reason for reason, holds in reasons.items() if holds]
+    broken = recipe.broken_rules(job.scale) if recipe else []
+    return [*(reason for reason, holds in reasons.items() if holds), *broken]
 
 
 def mfu(run: FinishedRun) -> float | None:
@@ -86,5 +90,7 @@ def mfu(run: FinishedRun) -> float | None:
     if not (tflops and final.tokens and final.train_time_s and isinstance(run.job, TrainJob)):
         return None
     recipe = run.job.recipe
+    if isinstance(recipe, GPTRecipe) and recipe.own_layers:  # whose FLOPs we cannot count
+        return None
     flops = recipe.flops() * final.tokens / recipe.tokens_after(recipe.steps)
     return flops / (final.train_time_s * run.result.ranks * tflops * 1e12)

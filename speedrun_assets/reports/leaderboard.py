@@ -19,7 +19,16 @@ from training_code.runs.results import Point
 
 COLUMNS = (
     *("asset", "change", "runs", "val loss", "loss vs parent", "time", "time vs parent"),
-    *("time to target", "tokens", "MFU", "cost", "published", "at this size", "notes"),
+    *(
+        "time to target",
+        "steps to target",
+        "tokens",
+        "MFU",
+        "cost",
+        "published",
+        "at this size",
+        "notes",
+    ),
 )
 
 
@@ -79,6 +88,10 @@ class Entry:
         return fmean(point.train_time_s for point in self.finishes) if self.finishes else None
 
     @property
+    def target_step(self) -> float | None:
+        return fmean(point.step for point in self.finishes) if self.finishes else None
+
+    @property
     def target_tokens(self) -> float | None:
         return fmean(point.tokens or 0 for point in self.finishes) if self.finishes else None
 
@@ -86,6 +99,11 @@ class Entry:
     def published(self) -> Published | None:
         full = self.latest.job.scale == "full"
         return self.experiment.published if self.experiment and full and self._races else None
+
+    @property
+    def broken_rules(self) -> list[str]:
+        job = self.latest.job
+        return job.recipe.broken_rules(job.scale) if isinstance(job, TrainJob) else []
 
     @property
     def caveat(self) -> str:
@@ -101,8 +119,9 @@ class Entry:
 @dataclass(frozen=True)
 class Group:
     title: str
+    track: int
     entries: tuple[Entry, ...]
-    """Best first: by time to the target, and then by loss."""
+    """Best first: by time to the target, or in track 3 by updates, and then by loss."""
 
     @property
     def rows(self) -> list[tuple[str, ...]]:
@@ -121,12 +140,13 @@ class Group:
             f"{entry.time_s:,.1f} s",
             f"{entry.time_s / parent.time_s - 1:+.0%}" if parent else "",
             f"{entry.target_time_s:,.1f} s" if entry.target_time_s else "",
+            f"{entry.target_step:,.0f}" if entry.target_step and self.track == 3 else "",
             f"{latest.result.final.tokens:,}" if latest.result.final.tokens else "",
             f"{fmean(utilization):.0%}" if utilization else "",
             f"${cost_usd:.2f}",
             _in_words(published) if published else "",
             entry.caveat,
-            latest.job.notes,
+            "; ".join(filter(None, (*entry.broken_rules, latest.job.notes))),
         )
 
     def _parent(self, entry: Entry) -> Entry | None:
@@ -152,15 +172,24 @@ def group(runs: Iterable[FinishedRun], trainables: Mapping[str, Trainable]) -> l
     groups = []
     for conditions, same in sorted(found.items()):
         entries = [Entry(tuple(runs), trainables.get(asset)) for (asset, _), runs in same.items()]
-        entries.sort(key=lambda entry: (entry.target_time_s or math.inf, entry.val_loss))
+        entries.sort(key=_by_updates if conditions.track == 3 else _by_time)
         job = entries[0].latest.job
         validation = f"{conditions.val_tokens:,}" if conditions.val_tokens else "the script's own"
         title = (
             f"{job.scale} scale · {PurePath(job.data.name).name} {job.data.version[:8]} · "
-            f"{job.hardware} · {validation} validation tokens"
+            f"{conditions.hardware or 'track 3'} · {validation} validation tokens"
         ) + (f" · target {job.target_loss}" if job.target_loss else "")
-        groups.append(Group(title, tuple(entries)))
+        groups.append(Group(title, conditions.track, tuple(entries)))
     return groups
+
+
+def _by_time(entry: Entry) -> tuple[float, ...]:
+    return entry.target_time_s or math.inf, entry.val_loss
+
+
+def _by_updates(entry: Entry) -> tuple[float, ...]:
+    """A larger model or batch would win easily, so what breaks the rules comes last."""
+    return bool(entry.broken_rules), entry.target_step or math.inf, entry.val_loss
 
 
 def _in_words(published: Published) -> str:

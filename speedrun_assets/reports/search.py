@@ -70,9 +70,12 @@ class SearchReport:
         """As `speedrun.toml` takes it."""
         settings, parent = self._searcher.settings, self.search.parent
         changed = parent.resolve(settings.chosen_scale, settings.overrides)
-        fields = {name: getattr(changed, name) for name in settings.overrides} | self.best.point
+        fields = {name: changed.value(name) for name in settings.overrides} | self.best.point
         values = (
-            json.dumps("none" if v is None else v, ensure_ascii=False) for v in fields.values()
+            json.dumps(
+                "none" if v is None else v, ensure_ascii=False, default=lambda code: code.name
+            )
+            for v in fields.values()
         )
         changes = ", ".join(map(" = ".join, zip(fields, values, strict=True)))
         return f'[recipes.{self.search.name}_best]\nparent = "{parent.name}"\nset = {{ {changes} }}'

@@ -121,7 +121,7 @@ def goal_of(search: Search, settings: Settings) -> LowestLoss:
         space = {"steps": Range(max(parent.steps // 8, 1), 2 * parent.steps)} | space
     for name in settings.overrides.keys() & search.space.keys():
         raise SpeedrunError(f"{search.name} searches for {name}. Leave out --set {name}.")
-    start = {name: getattr(parent, name) for name in space}
+    start = {name: parent.value(name) for name in space}
     if search.goal == "loss":
         return LowestLoss(space, start, settings.seed)
     scale = settings.chosen_scale

@@ -220,7 +220,7 @@ class Searcher:
         if not (isinstance(job, TrainJob) and job.recipe.kind == self.search.parent.recipe.kind):
             return None
         point, own = (
-            {k: getattr(job.recipe, k) for k in goal.space},
+            {k: job.recipe.value(k) for k in goal.space},
             job.run.asset == self.search.name,
         )
         seeds = [*self.fresh_seeds, *[self.settings.seed] * own]

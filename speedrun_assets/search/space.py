@@ -24,7 +24,7 @@ class Range:
 
     @property
     def whole(self) -> bool:
-        return isinstance(self.low, int)
+        return isinstance(self.low, int) and isinstance(self.high, int)
 
     @property
     def ends(self) -> tuple[Any, Any]:
@@ -92,9 +92,18 @@ def size_of(space: Space) -> float:
     return math.prod(len(v.values) if isinstance(v, Choices) else math.inf for v in space.values())
 
 
+def dotted(table: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML reads the key `options.beta` as a table within a table."""
+    options = table.get("options")
+    if not isinstance(options, dict):
+        return dict(table)
+    fields = {name: value for name, value in table.items() if name != "options"}
+    return fields | {f"options.{name}": value for name, value in options.items()}
+
+
 def parse_space(table: Mapping[str, Any], recipe: Recipe) -> Space:
     space: Space = {}
-    for name, values in table.items():
+    for name, values in dotted(table).items():
         try:
             parse = _range if isinstance(values, dict) else _choices
             space[name] = parse(name, values, recipe)
@@ -112,7 +121,7 @@ def _range(name: str, table: dict[str, Any], recipe: Recipe) -> Range:
     low, high, log = *ends, decode(bool, table.get("log", False), "log")
     if low >= high:
         raise SpeedrunError(f"The range from {low} to {high} is empty. Set low below high.")
-    if log and not low:
+    if log and low <= 0:
         raise SpeedrunError("A log range cannot start at 0. Raise low, or leave out log.")
     return Range(low, high, log)
 
@@ -123,13 +132,14 @@ def _choices(name: str, listed: object, recipe: Recipe) -> Choices:
             f"Give a list of 1 to {_MAX_CHOICES:,} values, or a range such as "
             f"{{ low = 0.001, high = 0.1 }}, not {listed!r:.40}."
         )
-    choices = Choices(tuple(dict.fromkeys(_value(name, value, recipe) for value in listed)))
+    values = [_value(name, value, recipe) for value in listed]
+    choices = Choices(tuple(v for index, v in enumerate(values) if v not in values[:index]))
     return Choices(tuple(sorted(choices.values))) if choices.ordered else choices
 
 
 def _value(name: str, written: object, recipe: Recipe) -> Any:
     """As the recipe would hold it. Whether it suits the other fields is for each trial to find."""
-    value = getattr(recipe.changed({name: written}), name)
-    if is_number(value) and not 0 <= value < 2**31:
+    value = recipe.changed({name: written}).value(name)
+    if is_number(value) and not (-(2**31) if "." in name else 0) <= value < 2**31:
         raise SpeedrunError(f"{value} is out of bounds. Give a number from 0 to below 2**31.")
     return value

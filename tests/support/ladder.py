@@ -1,5 +1,8 @@
 """Ladder recipes and data small enough to train in a blink."""
 
+from pathlib import Path
+from textwrap import dedent
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -7,9 +10,13 @@ import torch.distributed as dist
 from training_code.engine.runtime import Runtime
 from training_code.families import build_trainer
 from training_code.recipes.ladder_steps import LADDER
+from training_code.recipes.records import TRACK_3 as BASELINE
 from training_code.verify.harness import write_dataset
+from training_code.verify.parity import CASES, run_case
 
 CPU = torch.device("cpu")
+TRACK_3 = CASES / "track_3.json"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def full(step, **changes):
@@ -19,6 +26,21 @@ def full(step, **changes):
 def toy(step, **changes):
     """The smoke recipe, with a vocabulary of 128."""
     return LADDER[step - 1].resolve("smoke", {"vocab": 128, "eot_token": 7} | changes)
+
+
+def toy_track_3(**changes):
+    return BASELINE.resolve("smoke", {"vocab": 128} | changes)
+
+
+def idea(text):
+    """The value of a recipe's `code`."""
+    return {"name": "idea.py", "text": f"import torch\nfrom torch import nn\n{dedent(text)}"}
+
+
+def track_3_failures(home, runtime):
+    deviations = run_case(TRACK_3, home, runtime)
+    assert len(deviations) > 80
+    return [str(deviation) for deviation in deviations if not deviation.passed]
 
 
 def skewed_data(home, val_tokens=1000, shards=(700, 900)):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from training_code.engine.runtime import Runtime
 from training_code.modded.trainer import ModdedTrainer
-from training_code.recipes.modded_record import MODDED
+from training_code.recipes.records import MODDED
 from training_code.runs import layout
 from training_code.verify.harness import write_dataset
 from training_code.verify.parity import CASES, run_case
@@ -106,7 +106,10 @@ class QuickBfloat16(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         name, options = op.overloadpacket.__name__, dict(kwargs or {})
-        if name not in ("mm", "baddbmm", "addmm_") or args[0].dtype != torch.bfloat16:
+        if (
+            name not in ("mm", "bmm", "addmm", "baddbmm", "addmm_")
+            or args[0].dtype != torch.bfloat16
+        ):
             return op(*args, **options)
         out = args[0] if name == "addmm_" else options.pop("out", None)
         result = getattr(torch, name.rstrip("_"))(*(x.float() for x in args), **options)

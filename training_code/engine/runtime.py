@@ -91,8 +91,8 @@ class Runtime:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def compile(self, function: F) -> F:
-        """`function` as one graph of fixed shapes, or unchanged if nothing is compiled.
+    def compile(self, function: F, *, one_graph: bool = True) -> F:
+        """`function` with fixed shapes, or unchanged if nothing is compiled.
 
         Graphs belong to the function's code, so a second trainer finds those of the first. Python
         numbers become constants of a graph: pass any that change as tensors.
@@ -102,7 +102,7 @@ class Runtime:
         # A sweep trains many shapes in one process, each with graphs of its own for the same code.
         config = torch.compiler.config
         config.recompile_limit = config.accumulated_recompile_limit = _MAX_GRAPHS
-        return cast(F, torch.compile(function, fullgraph=True, dynamic=False))
+        return cast(F, torch.compile(function, fullgraph=one_graph, dynamic=False))
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

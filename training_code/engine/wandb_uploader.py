@@ -96,7 +96,7 @@ def _open(job: TrainJob, home: Path, folder: Path) -> wandb.Run:
 
 def _config(job: TrainJob) -> dict[str, Any]:
     recipe, ranks = job.recipe, int(os.environ.get("WORLD_SIZE", 1))
-    config: dict[str, Any] = codec.encode(recipe) | {
+    config: dict[str, Any] = recipe.values | {
         "scale": job.scale,
         "data": job.data.name,
         "seed": job.seed,

@@ -48,6 +48,8 @@ class RunWriter:
         lines = filter(None, map(speedrun_log.format_line, self._events.history))
         header = log_header(job, runtime.device, runtime.ranks)
         publish(self._run_dir / layout.LOG, header + "".join(f"{line}\n" for line in lines))
+        if code := job.recipe.own_code:
+            publish(self._run_dir / layout.CODE / code.name, code.text)
         self._tracker = Tracker(job.run, home)
 
     def emit(self, kind: str, **data: Any) -> None:

@@ -19,12 +19,13 @@ from training_code.engine.runtime import Runtime
 from training_code.errors import SpeedrunError
 from training_code.ladder.model import GPT
 from training_code.modded.model import ModdedGPT
-from training_code.recipes.ladder import LadderRecipe
+from training_code.recipes.gpt import GPTRecipe
 from training_code.recipes.modded import ModdedRecipe
 from training_code.runs import codec, layout
 from training_code.runs.eval_queries import Sampling
 from training_code.runs.jobs import Job, TrainJob
 from training_code.runs.results import TrainResult
+from training_code.track3.model import Track3GPT
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,10 @@ class LanguageModel:
 
 
 def load_model(run_dir: str | Path) -> LanguageModel:
-    """A finished run's model, in float32 on the CPU, wherever it was trained."""
+    """A finished run's model, in float32 on the CPU, wherever it was trained.
+
+    If its recipe has `code`, this runs that code, as the run kept it.
+    """
     folder = Path(run_dir).expanduser()
     if not ((folder / layout.JOB).is_file() and (folder / layout.RESULT).is_file()):
         raise SpeedrunError(
@@ -94,12 +98,12 @@ def load_model(run_dir: str | Path) -> LanguageModel:
         )
     job = codec.read(Job, folder / layout.JOB)
     recipe = job.recipe if isinstance(job, TrainJob) else None
-    if not isinstance(recipe, LadderRecipe | ModdedRecipe) or not (
+    if not isinstance(recipe, GPTRecipe | ModdedRecipe) or not (
         job.data.vocab or recipe.vocab > EOT
     ):
         raise SpeedrunError(
             f"{job.run.asset} is not a built-in language model of GPT-2's tokens. "
-            "Choose a step of the ladder, modded_nanogpt, or a recipe derived from one."
+            "Choose a step of the ladder, modded_nanogpt, track_3, or a recipe derived from one."
         )
     weights = folder / layout.WEIGHTS
     digest = codec.read(TrainResult, folder / layout.RESULT).files.get(
@@ -111,13 +115,14 @@ def load_model(run_dir: str | Path) -> LanguageModel:
         )
     with torch.random.fork_rng(devices=[]):  # drawing initial weights must not disturb the caller
         model = replace(_build(recipe), vocab=job.data.vocab)
-    model.network.load_state_dict(checkpoints.read_weights(weights))
+    model.network.eval().load_state_dict(checkpoints.read_weights(weights))
     return model
 
 
-def _build(recipe: LadderRecipe | ModdedRecipe) -> LanguageModel:
-    if isinstance(recipe, LadderRecipe):
-        gpt = GPT(recipe, Runtime(device=torch.device("cpu")))
+def _build(recipe: GPTRecipe | ModdedRecipe) -> LanguageModel:
+    if isinstance(recipe, GPTRecipe):
+        family: Any = {"ladder": GPT, "track3": Track3GPT}[recipe.kind]
+        gpt = family(recipe, Runtime(device=torch.device("cpu")))
         return LanguageModel(gpt, gpt, gpt.logits, recipe.seq_len)
     modded = ModdedGPT(recipe)
     return LanguageModel(modded, modded.hidden, modded.logits, recipe.max_doc)

@@ -26,6 +26,7 @@ from training_code.recipes.base import Scale
 from training_code.recipes.ladder_steps import LONG_SEQUENCES, MUON
 from training_code.recipes.modded import ModdedRecipe
 from training_code.runs import machine
+from training_code.track3.model import Track3GPT
 from training_code.verify import parity
 from training_code.verify.harness import Deviation
 
@@ -107,6 +108,7 @@ def _correctness(runtime: Runtime, scale: Scale, home: Path) -> Iterator[Check]:
     for name, cap, targets in (
         ("no", None, 1),
         ("a", SoftCap(30, 30), 1),
+        ("track 3's", Track3GPT.cap, 1),
         ("the record's", CAP, 3),
     ):
         check = judged(kernels.check_loss, runtime, cap, tokens, vocab, targets)

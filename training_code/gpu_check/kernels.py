@@ -26,6 +26,7 @@ from training_code.optim.gradients import grad_of
 from training_code.optim.normuon import NorMuon
 from training_code.optim.sharding import Bank
 from training_code.recipes.ladder import LadderRecipe
+from training_code.recipes.ladder_steps import MUON
 from training_code.recipes.modded import ModdedRecipe
 from training_code.verify.harness import Deviation, synthetic_trainer
 from training_code.verify.plain import ladder as plain
@@ -61,7 +62,7 @@ def check_attention(runtime: Runtime, length: int, window: int) -> Iterator[Devi
     documents = torch.stack((positions // 700, (positions + 20) // 37)).int()
 
     q, k, v = qkv
-    expected = F.scaled_dot_product_attention(q, k, v, plain.window_mask(documents, window))
+    expected = F.scaled_dot_product_attention(q, k, v, dense_mask(documents, window))
     kernel = attention.choose_kernel(runtime, window, length, 64)
     mask = attention.window_mask(kernel, documents, window)
     q, k, v = (x.to(runtime.dtype) for x in qkv)
@@ -73,13 +74,21 @@ def check_attention(runtime: Runtime, length: int, window: int) -> Iterator[Devi
         yield _compare(f"{kernel}'s gradient for {name}", ours, theirs, runtime)
 
 
+def dense_mask(documents: Tensor, window: int) -> Tensor:
+    positions = torch.arange(documents.size(1), device=documents.device)
+    distance, same = positions[:, None] - positions, documents[:, :, None] == documents[:, None]
+    return (same & (distance >= 0) & (distance <= window))[:, None]
+
+
 def check_muon(runtime: Runtime, width: int) -> Iterator[Deviation]:
+    script = plain.plain_form(MUON, replace(runtime, dtype=torch.float32, compiled=False))
+    rule = muon.ladder_rule(MUON.muon_momentum, MUON.muon_iterations)
     for rows in (width, 4 * width):
         (batch,) = _normal(runtime, (3, rows, width))
         # Real gradients have a few large singular values and many small ones.
         batch = batch.detach() * torch.logspace(0, -2, width, device=runtime.device)
-        expected = torch.stack([plain.orthogonalize(matrix, torch.float32) for matrix in batch])
-        got = muon.orthogonalize(batch, runtime.dtype)
+        expected = torch.stack([script.orthogonalize(matrix) for matrix in batch])
+        got = muon.orthogonalize(batch, runtime.dtype, rule)
         yield _compare(f"Muon on {rows} x {width}", got, expected, runtime, looser=3)
 
 
@@ -87,7 +96,7 @@ def check_update(runtime: Runtime, recipe: LadderRecipe, home: Path) -> Iterator
     """All the pieces together: the gradient of each weight in the first update."""
     exact = replace(runtime, dtype=torch.float32, compiled=False)
     fast = synthetic_trainer(LadderTrainer, recipe, home / "fast", runtime)
-    slow = synthetic_trainer(plain.PlainLadderTrainer, recipe, home / "plain", exact)
+    slow = synthetic_trainer(plain.PlainTrainer, recipe, home / "plain", exact)
 
     got, expected = (torch.as_tensor(t.update(0)["train_loss"]) for t in (fast, slow))
     yield _compare("loss", got, expected, runtime)
@@ -101,7 +110,9 @@ def check_normuon(runtime: Runtime, width: int) -> Iterator[Deviation]:
         start, *grads = _values(runtime, (2, rows, width))
         start /= rows**0.5  # as large as a step, so that both the step and the decay show
         bank = Bank([nn.Parameter(start.clone())], runtime, (rows, width))
-        optimizer = NorMuon(bank, runtime, lr=0.2, gains=torch.tensor((1.0, 4.0)))
+        optimizer = NorMuon(
+            bank, runtime, lr=0.2, decay=1.2, iterations=5, gains=torch.tensor((1.0, 4.0))
+        )
         for grad, (lr_factor, momentum) in zip(grads, _STEPS, strict=True):
             bank.grads.add_(grad)
             optimizer.step(lr_factor, momentum)
@@ -116,7 +127,7 @@ def check_adam(runtime: Runtime) -> Iterator[Deviation]:
     def run(runtime: Runtime) -> dict[str, Tensor]:
         start, *grads = _values(runtime, (2**16 + 3,))
         bank = Bank([nn.Parameter(start.clone())], runtime)
-        optimizer = CautiousAdam(bank, runtime, lr=0.5, decay=150, betas=(0.5, 0.95))
+        optimizer = CautiousAdam(bank, runtime, lr=0.5, decay=0.75, betas=(0.5, 0.95), eps=1e-10)
         for count, (grad, (lr_factor, _)) in enumerate(zip(grads, _STEPS, strict=True), 1):
             bank.grads.add_(grad)
             optimizer.step(lr_factor, count)

@@ -15,7 +15,7 @@ from training_code.recipes.base import Recipe, Scale
 from training_code.recipes.ladder import LadderRecipe
 from training_code.recipes.ladder_steps import LONG_SEQUENCES, MUON
 from training_code.recipes.modded import ModdedRecipe
-from training_code.verify.plain.ladder import PlainLadderTrainer
+from training_code.verify.plain.ladder import PlainTrainer
 from training_code.verify.plain.modded import PlainModdedTrainer
 from training_code.verify.timing import Timing, Workload, gpu_memory_gib, time_in_turns
 
@@ -40,7 +40,7 @@ def _ladder(recipe: LadderRecipe, device: torch.device) -> str:
     micro_batch = min(_UPSTREAM_MICRO_TOKENS // recipe.seq_len, recipe.micro_batch or 1)
     upstream = replace(recipe, micro_batch=micro_batch)
     ours = Workload(LadderTrainer, recipe, (1, 2))
-    theirs = Workload(PlainLadderTrainer, upstream, (1, 2))
+    theirs = Workload(PlainTrainer, upstream, (1, 2))
     fast, plain, _ = time_in_turns(ours, theirs, device, _ROUNDS)
     return f"{_versus(fast, plain)}. The target on an H100 is 1.25 times"
 

@@ -15,14 +15,14 @@ import numpy as np
 
 from training_code.data.shards import Tokens, open_shard, read_blocks
 from training_code.errors import SpeedrunError
-from training_code.recipes.ladder import LadderRecipe
+from training_code.recipes.gpt import GPTRecipe
 
 
 class TrainLoader:
     def __init__(
         self,
         paths: Sequence[Path],
-        recipe: LadderRecipe,
+        recipe: GPTRecipe,
         rank: int,
         ranks: int,
         *,
@@ -34,13 +34,18 @@ class TrainLoader:
         """
         self._recipe, self._per_read = recipe, recipe.sequences_per_read
         self._shards = [open_shard(path) for path in paths[: recipe.train_shards]]
-        read_tokens = self._per_read * recipe.seq_len
-        reads = (max(len(shard) - 1, 0) // read_tokens for shard in self._shards)
+        reads, need = (recipe.reads_in(len(shard)) for shard in self._shards), recipe.need()
         self._first_reads = [0, *itertools.accumulate(reads)]
         if self._first_reads[-1] == 0:
             raise SpeedrunError(
-                f"No training shard holds the {read_tokens + 1:,} tokens of one read. Use more "
+                f"No training shard holds the {need.read_tokens:,} tokens of one read. Use more "
                 "data or larger shards, or lower rows_per_step or seq_len."
+            )
+        updates = self._first_reads[-1] * self._per_read // recipe.rows_per_step
+        if need.single_pass and updates < recipe.steps:
+            raise SpeedrunError(
+                f"The data lasts for {updates:,} updates, and this recipe repeats none of it. "
+                "Use more data, or lower steps."
             )
         share = recipe.rows_per_step // ranks
         self._own = range(rank * share, (rank + 1) * share)
@@ -61,9 +66,7 @@ class TrainLoader:
 
     def _sequence(self, number: int) -> Tokens:
         read, index = divmod(number, self._per_read)
-        if self._recipe.repeat_first_read:
-            read = max(read - 1, 0)
-        read %= self._first_reads[-1]
+        read = self._recipe.read_at(read) % self._first_reads[-1]
         shard = bisect.bisect_right(self._first_reads, read) - 1
         for wanted in (shard, (shard + 1) % len(self._shards)):
             if path := self._cold.pop(wanted, None):

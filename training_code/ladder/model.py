@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from training_code.engine.runtime import Runtime
+from training_code.ideas.hooks import own_module, run_module
 from training_code.ops.attention import Mask, attend, choose_kernel, window_mask
 from training_code.ops.softmax import SoftCap
 from training_code.recipes.ladder import LadderRecipe
@@ -28,17 +29,19 @@ class GPT(nn.Module):
         width, head_size = recipe.width, recipe.width // recipe.heads
         self.attention = choose_kernel(runtime, recipe.window, recipe.seq_len, head_size)
 
-        draw = _normal if recipe.embed_init == "normal" else _uniform
-        self.embed = draw(recipe.vocab, width)
-        self.pos = _normal(recipe.seq_len, width) if recipe.positions == "learned" else None
+        self.embed = _DRAWS[recipe.embed_init](recipe.vocab, width)
+        learned = {"learned": True, "rope": False}[recipe.positions]
+        self.pos = _normal(recipe.seq_len, width) if learned else None
         self.layers = nn.ModuleList(Layer(recipe, runtime.dtype) for _ in range(recipe.layers))
-        rope = _rope_cos_sin(recipe.seq_len, head_size) if recipe.positions == "rope" else None
+        rope = None if learned else _rope_cos_sin(recipe.seq_len, head_size)
         self.register_buffer("rope", rope, persistent=False)
         self.to(runtime.device)
 
         # All layers share one graph: it compiles in a fraction of the time, and each layer's
         # gradients can leave for the other ranks while the backward pass goes on.
-        self._run_layer: Callable[..., Tensor] = runtime.compile(Layer.forward)
+        self._run_layer: Callable[..., Tensor] = runtime.compile(
+            Layer.forward, one_graph=not recipe.own_layers
+        )
         # A dense gradient costs a CPU three passes over the embedding. Neither form uses atomics.
         self._sparse_lookup = not runtime.on_gpu
 
@@ -71,25 +74,36 @@ class Layer(nn.Module):
     def __init__(self, recipe: LadderRecipe, dtype: torch.dtype) -> None:
         super().__init__()
         self.heads, self.norm_eps, self.dtype = recipe.heads, recipe.norm_eps, dtype
-        self.activation = recipe.activation
+        self.activation = _ACTIVATIONS[recipe.activation]
         self.attention_scale = 1 / math.sqrt(2 * recipe.layers)
         width = recipe.width
-        self.qkv = _uniform(3 * width, width)
-        self.o = _uniform(width, width)
-        self.up = _uniform(4 * width, width)
-        # Stored [in, out], so that it has the shape of `up` and Muon takes both in one batch.
-        self.down = _uniform(4 * width, width, fan_in=4 * width)
+        self.attention = own_module(recipe, "attention", width, recipe.heads)
+        if self.attention is None:
+            self.qkv = _uniform(3 * width, width)
+            self.o = _uniform(width, width)
+        self.mlp = own_module(recipe, "mlp", width)
+        if self.mlp is None:
+            self.up = _uniform(4 * width, width)
+            # Stored [in, out], so that it has the shape of `up` and Muon takes both in one batch.
+            self.down = _uniform(4 * width, width, fan_in=4 * width)
 
     def forward(self, x: Tensor, rope: Tensor | None, mask: Mask) -> Tensor:
-        qkv, o, up, down = (w.to(self.dtype) for w in (self.qkv, self.o, self.up, self.down))
-        q, k, v = F.linear(self._norm(x), qkv).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        if rope is not None:
-            q, k = _rotate(q, rope), _rotate(k, rope)  # [B, T, heads, head size]
-        mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
-        x = x + self.attention_scale * F.linear(mixed.transpose(1, 2).flatten(2), o)
+        x = x + self.attention_scale * self._attention(self._norm(x), rope, mask)
+        return x + self._mlp(self._norm(x))
 
-        u = F.linear(self._norm(x), up)
-        return x + (F.gelu(u) if self.activation == "gelu" else u.relu().square()) @ down
+    def _attention(self, x: Tensor, rope: Tensor | None, mask: Mask) -> Tensor:
+        if self.attention is not None:
+            return run_module(self.attention, x)
+        q, k, v = F.linear(x, self.qkv.to(x.dtype)).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        if rope is not None:
+            q, k = rotate(q, rope), rotate(k, rope)  # [B, T, heads, head size]
+        mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
+        return F.linear(mixed.transpose(1, 2).flatten(2), self.o.to(x.dtype))
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        if self.mlp is not None:
+            return run_module(self.mlp, x)
+        return self.activation(F.linear(x, self.up.to(x.dtype))) @ self.down.to(x.dtype)
 
     def _norm(self, x: Tensor) -> Tensor:
         # Not `F.rms_norm`: tracing a Python function of that module reads its whole source.
@@ -103,7 +117,7 @@ def _rope_cos_sin(seq_len: int, head_size: int) -> Tensor:
     return torch.stack((angles.cos(), angles.sin()))
 
 
-def _rotate(x: Tensor, rope: Tensor) -> Tensor:
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
     (cos, sin), (a, b) = rope.unbind(), x.chunk(2, dim=-1)
     return torch.cat((a * cos + b * sin, b * cos - a * sin), dim=-1).to(x.dtype)
 
@@ -115,3 +129,11 @@ def _normal(rows: int, columns: int) -> nn.Parameter:
 def _uniform(rows: int, columns: int, fan_in: int | None = None) -> nn.Parameter:
     bound = 1 / math.sqrt(fan_in or columns)
     return nn.Parameter(torch.empty(rows, columns).uniform_(-bound, bound))
+
+
+def _relu2(x: Tensor) -> Tensor:
+    return x.relu().square()
+
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "relu2": _relu2}
+_DRAWS: dict[str, Callable[[int, int], nn.Parameter]] = {"normal": _normal, "uniform": _uniform}

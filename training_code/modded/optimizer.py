@@ -61,8 +61,12 @@ class ModdedOptimizer:
                 Bank(list(_matching(model, group.parameters).values()), runtime),
                 runtime,
                 lr=recipe.adam_lr * group.lr,
-                decay=group.decay,
-                betas=group.betas,
+                decay=recipe.weight_decay * group.decay,
+                betas=(
+                    group.betas[0] if recipe.adam_beta1 is None else recipe.adam_beta1,
+                    group.betas[1] if recipe.adam_beta2 is None else recipe.adam_beta2,
+                ),
+                eps=recipe.adam_eps,
             )
             for name, group in ADAM_GROUPS.items()
         }
@@ -82,7 +86,14 @@ class ModdedOptimizer:
             for _ in range(len(parameter) // shape[0])  # `qkv` is three matrices
         ]
         bank = Bank(list(parameters.values()), self._runtime, shape)
-        return NorMuon(bank, self._runtime, lr=recipe.muon_lr, gains=torch.tensor(gains))
+        return NorMuon(
+            bank,
+            self._runtime,
+            lr=recipe.muon_lr,
+            decay=recipe.muon_decay,
+            iterations=recipe.muon_iterations,
+            gains=torch.tensor(gains),
+        )
 
     def start_sync(self, step: int) -> None:
         """Start all of the step's reductions at once. Each update then waits only for its own."""

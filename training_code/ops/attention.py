@@ -30,18 +30,18 @@ def choose_kernel(runtime: Runtime, window: int | None, seq_len: int, head_size:
     return "FlexAttention" if supported and suits else "banded SDPA"
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None = None) -> Tensor:
     """`mask` comes from `band_mask` or `block_mask`. None is plain causal attention."""
     if q.device.type == "cpu" and q.dtype != torch.float32:
         # torch's bf16 backward pass takes a CPU about three times as long.
-        return attend(q.float(), k.float(), v.float(), mask).to(q.dtype)
+        return attend(q.float(), k.float(), v.float(), mask, scale).to(q.dtype)
     if mask is None:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
     if isinstance(mask, Tensor):
-        return _attend_in_band(q, k, v, mask)
+        return _attend_in_band(q, k, v, mask, scale)
     from torch.nn.attention.flex_attention import flex_attention  # takes seconds to import
 
-    out = flex_attention(q, k, v, block_mask=mask)
+    out = flex_attention(q, k, v, block_mask=mask, scale=scale)
     assert isinstance(out, Tensor)
     return out
 
@@ -88,11 +88,11 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return marks.sum(-1).int(), marks.argsort(dim=-1, descending=True, stable=True).int()
 
 
-def _attend_in_band(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+def _attend_in_band(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None) -> Tensor:
     batch, _, tokens, _ = q.shape
     q, k, v = (_blocks(t, mask.size(2)) for t in (q, k, v))
     out = F.scaled_dot_product_attention(
-        q.flatten(0, 1), _with_previous(k), _with_previous(v), attn_mask=mask
+        q.flatten(0, 1), _with_previous(k), _with_previous(v), attn_mask=mask, scale=scale
     )
     return torch.unflatten(out, 0, (batch, -1)).transpose(1, 2).flatten(2, 3)[:, :, :tokens]
 

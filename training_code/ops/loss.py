@@ -36,6 +36,22 @@ class Head:
         return (slopes @ self.weight) * row_scale
 
 
+class BiasedHead(Head):
+    """With a bias. The gradients of both are added into their own."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(weight, dtype, weight.grad)
+        self._bias, self._bias_grad = bias.detach().to(dtype), bias.grad
+
+    def logits(self, x: Tensor, out: Tensor) -> None:
+        torch.addmm(self._bias, x, self.weight.T, out=out)
+
+    def backward(self, x: Tensor, slopes: Tensor, row_scale: Tensor) -> Tensor:
+        assert self._bias_grad is not None
+        self._bias_grad.add_((row_scale.T.to(self.dtype) @ slopes)[0])
+        return super().backward(x, slopes, row_scale)
+
+
 class FusedLoss:
     """Scores `hidden` [tokens, width] against `targets` [tokens, k], in nats."""
 

@@ -1,4 +1,4 @@
-// softmax.py defines Logit, kCapped, kLimit, kScale and kShift ahead of this file.
+// softmax.py defines Logit, kCapped, kAlgebraic, kLimit, kScale and kShift ahead of this file.
 using Vec = at::vec::Vectorized<float>;
 using at::vec::fmadd;
 
@@ -32,6 +32,10 @@ inline Vec exp_of(Vec x) {
 
 // tanh(u) = 2 sigmoid(2u) - 1, and a sigmoid costs a fraction of a tanh.
 inline Vec sigmoid_of(Vec logit) {
+  if (kAlgebraic) {
+    Vec u = fmadd(logit, Vec(1 / kScale), Vec(kShift / kScale));
+    return fmadd(u / fmadd(u, u, Vec(1)).sqrt(), Vec(0.5f), Vec(0.5f));
+  }
   return Vec(1) / (Vec(1) + exp_of(fmadd(logit, Vec(-2 / kScale), Vec(-2 * kShift / kScale))));
 }
 inline Vec cap_of(Vec sigmoid) { return at::vec::fmsub(sigmoid, Vec(2 * kLimit), Vec(kLimit)); }
@@ -63,7 +67,9 @@ extern "C" void kernel(Logit* logits, float* tops, float* totals, int64_t rows, 
         if (kCapped) {
           Vec sigmoid = Vec::loadu(sigmoids + i);
           capped = cap_of(sigmoid);
-          slope = sigmoid * (Vec(1) - sigmoid) * Vec(4 * kLimit / kScale);
+          slope = sigmoid * (Vec(1) - sigmoid);
+          if (kAlgebraic) slope = slope * Vec(2) * at::vec::clamp_min(slope, Vec(0)).sqrt();
+          slope = slope * Vec(4 * kLimit / kScale);
         }
         Vec exponential = exp_of(capped - top);
         total = Vec::set(total, total + exponential, count);

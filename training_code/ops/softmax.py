@@ -23,25 +23,30 @@ Softmax = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class SoftCap:
-    """limit·tanh((logit + shift)/scale)."""
+    """limit·f((logit + shift)/scale), where f is tanh, or u/√(1 + u²) if it is `algebraic`."""
 
     limit: float
     scale: float
     shift: float = 0.0
+    algebraic: bool = False
 
     def __call__(self, logits: Tensor) -> Tensor:
-        return self.limit * torch.tanh((logits + self.shift) / self.scale)
+        u = (logits + self.shift) / self.scale
+        return self.limit * (u * (1 + u.square()).rsqrt() if self.algebraic else u.tanh())
 
     def slope(self, capped: Tensor) -> Tensor:
         """The derivative, from the cap's own result."""
-        return (self.limit - capped.square() / self.limit) / self.scale
+        slope = (self.limit - capped.square() / self.limit) / self.scale
+        if self.algebraic:
+            return slope * (1 - (capped / self.limit).square()).clamp_min(0).sqrt()
+        return slope
 
 
 def choose_softmax(runtime: Runtime, cap: SoftCap | None) -> Softmax:
     if runtime.on_gpu:
         return functools.partial(runtime.compile(softmax_slopes_), cap=cap)
     if runtime.cpp_kernels:
-        return functools.partial(_in_cpp, cap=list(astuple(cap)) if cap else None)
+        return functools.partial(_in_cpp, cap=list(map(float, astuple(cap))) if cap else None)
     return functools.partial(_in_slices, cap=cap)
 
 
@@ -49,12 +54,16 @@ def softmax_slopes_(logits: Tensor, cap: SoftCap | None) -> tuple[Tensor, Tensor
     """Compiled on a GPU. It works in place where it can, for a CPU without a compiler."""
     values = logits.float()
     top = values.amax(-1, keepdim=True)
-    if cap:
+    if cap and cap.algebraic:
+        root = (values.add_(cap.shift).div_(cap.scale).square() + 1).rsqrt_()
+        values, top = values.mul_(root).mul_(cap.limit), cap(top)
+    elif cap:
         tanh = values.add_(cap.shift).div_(cap.scale).tanh_()
         values, top = cap.limit * tanh, cap(top)
     total = values.sub_(top).exp_().sum(-1, keepdim=True)
     if cap:
-        values = torch.ops.aten.tanh_backward(values, tanh).mul_(cap.limit / cap.scale)
+        sloped = values * root**3 if cap.algebraic else torch.ops.aten.tanh_backward(values, tanh)
+        values = sloped.mul_(cap.limit / cap.scale)
     logits.copy_(values)
     return top, total
 
@@ -74,7 +83,8 @@ def _in_cpp(logits: Tensor, cap: list[float] | None) -> tuple[Tensor, Tensor]:
     """
     assert logits.is_contiguous()
     top, total = torch.empty(len(logits), 1), torch.empty(len(logits), 1)
-    _build(logits.dtype, SoftCap(*cap) if cap else None)(logits, top, total, *logits.shape)
+    soft_cap = SoftCap(cap[0], cap[1], cap[2], bool(cap[3])) if cap else None
+    _build(logits.dtype, soft_cap)(logits, top, total, *logits.shape)
     return top, total
 
 
@@ -84,7 +94,7 @@ def _build(dtype: torch.dtype, cap: SoftCap | None) -> Callable[..., None]:
     constants = cap or SoftCap(1.0, 1.0)
     definitions = f"""
 using Logit = {logit};
-constexpr bool kCapped = {int(cap is not None)};
+constexpr bool kCapped = {int(cap is not None)}, kAlgebraic = {int(constants.algebraic)};
 constexpr float kLimit = {constants.limit}, kScale = {constants.scale}, kShift = {constants.shift};
 """
     source = definitions + Path(__file__).with_suffix(".cpp").read_text()

@@ -13,13 +13,19 @@ from training_code.optim.gradients import grad_of
 
 
 class AdamW:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], weight_decay: float) -> None:
-        self._weight_decay = weight_decay
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+    ) -> None:
+        self._betas, self._eps, self._weight_decay = betas, eps, weight_decay
         self._weights = [parameter.detach() for parameter in parameters.values()]
         self._grads = [grad_of(parameter) for parameter in parameters.values()]
         self._means = [torch.zeros_like(weight) for weight in self._weights]
         self._squares = [torch.zeros_like(weight) for weight in self._weights]
-        self._counts = [weight.new_zeros(()) for weight in self._weights]
+        self._counts = [weight.new_zeros((), dtype=torch.float32) for weight in self._weights]
         kinds = {"mean": self._means, "square": self._squares, "count": self._counts}
         self.state = {
             f"{kind}.{name}": tensor
@@ -37,10 +43,10 @@ class AdamW:
             self._counts,
             fused=True,
             amsgrad=False,
-            beta1=0.9,
-            beta2=0.95,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
             lr=lr,
             weight_decay=self._weight_decay,
-            eps=1e-8,
+            eps=self._eps,
             maximize=False,
         )

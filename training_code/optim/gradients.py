@@ -1,4 +1,4 @@
-"""All of a model's gradients in one buffer, summed over ranks once per update."""
+"""All of a model's gradients in one buffer for each dtype, summed over ranks once per update."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,27 +13,55 @@ from training_code.engine.runtime import Runtime
 
 
 class Gradients:
-    """Each `.grad` is a part of `flat`, so never set one to None. A group is one collective."""
+    """A group is one collective. Give the groups in the order of the forward pass."""
 
-    def __init__(self, groups: Sequence[Sequence[nn.Parameter]], runtime: Runtime) -> None:
-        self._groups, self._ranks = groups, runtime.ranks
-        sizes = [[parameter.numel() for parameter in group] for group in groups]
-        self.flat = torch.zeros(sum(map(sum, sizes)), device=runtime.device)
-        self._buckets = self.flat.split([sum(group) for group in sizes])
-        for group, bucket, lengths in zip(groups, self._buckets, sizes, strict=True):
-            for parameter, slot in zip(group, bucket.split(lengths), strict=True):
-                parameter.grad = slot.view_as(parameter).detach()  # a view is slow to trace
+    def __init__(
+        self, groups: Sequence[Sequence[nn.Parameter]], runtime: Runtime, row: int
+    ) -> None:
+        """The norm is taken `row` values at a time, because one long sum loses digits on a CPU."""
+        self._ranks = runtime.ranks
+        dtypes = dict.fromkeys(parameter.dtype for group in groups for parameter in group)
+        parts = ([p for p in group if p.dtype == dtype] for group in groups for dtype in dtypes)
+        self._groups = [part for part in parts if part]
+        self._buffers, free = [], {}
+        for dtype in dtypes:
+            size = sum(p.numel() for group in groups for p in group if p.dtype == dtype)
+            buffer = torch.zeros(-(-size // row), row, dtype=dtype, device=runtime.device)
+            self._buffers.append(buffer)
+            free[dtype] = buffer.view(-1)
+        self._buckets, self._slots = [], {}
+        for group in self._groups:
+            dtype, sizes = group[0].dtype, [parameter.numel() for parameter in group]
+            bucket, free[dtype] = free[dtype].tensor_split([sum(sizes)])
+            self._buckets.append(bucket)
+            for parameter, slot in zip(group, bucket.split(sizes), strict=True):
+                self._slots[parameter] = slot.view_as(parameter).detach()  # a view is slow to trace
         self._reductions: list[Any] = []
+        self.zero()
+
+    def zero(self) -> None:
+        for buffer in self._buffers:
+            buffer.zero_()
+        for parameter, slot in self._slots.items():  # a user's optimizer may have dropped it
+            parameter.grad = slot
 
     @contextmanager
     def reducing(self) -> Iterator[None]:
-        """Around an update's last backward pass: a group is sent as soon as it is complete."""
+        """Around an update's last backward pass: a group is sent as soon as it is complete.
+
+        They leave last first on every rank, even if a parameter takes no part on one of them.
+        """
         missing = [len(group) for group in self._groups]
+
+        def send() -> None:
+            missing.pop()
+            if self._ranks > 1:
+                self._reductions.append(dist.all_reduce(self._buckets[len(missing)], async_op=True))
 
         def arrived(index: int, _: Tensor) -> None:
             missing[index] -= 1
-            if missing[index] == 0 and self._ranks > 1:
-                self._reductions.append(dist.all_reduce(self._buckets[index], async_op=True))
+            while missing and missing[-1] == 0:
+                send()
 
         with ExitStack() as hooks:
             for index, group in enumerate(self._groups):
@@ -41,12 +69,21 @@ class Gradients:
                     hook = parameter.register_post_accumulate_grad_hook(partial(arrived, index))
                     hooks.enter_context(hook)
             yield
-        assert not any(missing), "every parameter takes part in every backward pass"
+        while missing:
+            send()
 
     def wait(self) -> None:
         """On a GPU the stream waits for the sums, and the host does not."""
         while self._reductions:
             self._reductions.pop().wait()
+
+    def clip(self, max_norm: float | None) -> Tensor:
+        """Returns their norm from before."""
+        rows = torch.cat([buffer.norm(dim=1).float() for buffer in self._buffers])
+        norm = rows.square().sum().sqrt()
+        for buffer in self._buffers if max_norm is not None else ():
+            buffer.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
 
 
 def grad_of(parameter: nn.Parameter) -> Tensor:

@@ -6,7 +6,8 @@ The costly part, orthogonalizing, runs on batches of one shape, and each rank ta
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,13 +15,33 @@ from torch import Tensor, nn
 
 from training_code.engine.runtime import Runtime
 from training_code.optim.gradients import grad_of
-from training_code.optim.newton_schulz import gram_newton_schulz, newton_schulz
+from training_code.optim.newton_schulz import Coefficients, gram_newton_schulz, newton_schulz
 from training_code.optim.sharding import all_gather
 
-MOMENTUM = 0.95
-COEFFICIENTS = ((3.4445, -4.7750, 2.0315),) * 5
-
 _CPU_BATCH_ELEMENTS = 2**22  # more would only push the batch out of the cache
+_MAX_GRAM_GROWTH = 3e5  # of its rounding errors, as in five of the ladder's rounds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """What the published forms of Muon differ in."""
+
+    momentum: float
+    coefficients: Coefficients
+    eps: float
+    """Added to the norm of the Nesterov mean."""
+    decay: float = 0.0
+    gain: Callable[[int, int], float]
+    """Multiplies the learning rate of a matrix of that shape."""
+
+
+def ladder_rule(momentum: float, iterations: int) -> Rule:
+    return Rule(
+        momentum=momentum,
+        coefficients=((3.4445, -4.7750, 2.0315),) * iterations,
+        eps=1e-7 * (1 - momentum),  # it is meant for a sum, and not a mean
+        gain=lambda rows, columns: math.sqrt(max(rows, columns)),
+    )
 
 
 class _Matrix(NamedTuple):
@@ -31,16 +52,20 @@ class _Matrix(NamedTuple):
 
 class Muon:
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], runtime: Runtime, stacked: Mapping[str, int]
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        runtime: Runtime,
+        rule: Rule,
+        stacked: Mapping[str, int] | None = None,
     ) -> None:
         """`stacked` names the parameters that hold several matrices, and says how many."""
-        self._runtime = runtime
+        self._runtime, self._rule = runtime, rule
         self.state: dict[str, Tensor] = {}
         by_shape = defaultdict(list)
         for name, parameter in parameters.items():
             momentum = self.state[f"momentum.{name}"] = torch.zeros_like(parameter)
             tensors = (parameter.detach(), grad_of(parameter), momentum)
-            for matrix in map(_Matrix, *(t.chunk(stacked.get(name, 1)) for t in tensors)):
+            for matrix in map(_Matrix, *(t.chunk((stacked or {}).get(name, 1)) for t in tensors)):
                 by_shape[matrix.weight.shape].append(matrix)
 
         self._batches: list[list[_Matrix]] = []
@@ -53,27 +78,30 @@ class Muon:
         for batch in self._batches:
             weights, grads, momenta = map(list, zip(*batch, strict=True))
             # A running mean, where Muon is written with a sum: one pass, and the same direction.
-            torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
-            scale = math.sqrt(max(weights[0].shape))
-            torch._foreach_add_(weights, self._directions(batch).unbind(), alpha=-lr * scale)
+            torch._foreach_lerp_(momenta, grads, 1 - self._rule.momentum)
+            if self._rule.decay:
+                torch._foreach_mul_(weights, 1 - lr * self._rule.decay)
+            gain = self._rule.gain(*weights[0].shape)
+            torch._foreach_add_(weights, self._directions(batch).unbind(), alpha=-lr * gain)
 
     def _directions(self, batch: Sequence[_Matrix]) -> Tensor:
         rank, ranks = self._runtime.rank, self._runtime.ranks
         share = math.ceil(len(batch) / ranks)
         nesterov = batch[0].weight.new_zeros(share, *batch[0].weight.shape)
         for slot, matrix in zip(nesterov, batch[rank * share :], strict=False):
-            torch.lerp(matrix.grad, matrix.momentum, MOMENTUM, out=slot)
-        directions = orthogonalize(nesterov, self._runtime.dtype)
+            torch.lerp(matrix.grad, matrix.momentum, self._rule.momentum, out=slot)
+        directions = orthogonalize(nesterov, self._runtime.dtype, self._rule)
         if ranks > 1:
             own, directions = directions, directions.new_empty(ranks * share, *nesterov.shape[1:])
             all_gather(directions, own)
         return directions[: len(batch)].float()
 
 
-def orthogonalize(means: Tensor, dtype: torch.dtype) -> Tensor:
+def orthogonalize(means: Tensor, dtype: torch.dtype, rule: Rule) -> Tensor:
     """Muon's directions for a batch of Nesterov means, which it overwrites."""
-    # Row by row, because one long sum loses digits on a CPU. The ε is meant for sums, not means.
+    # Row by row, because one long sum loses digits on a CPU.
     norms = means.norm(dim=2, keepdim=True).norm(dim=1, keepdim=True)
-    x = means.div_(norms + 1e-7 * (1 - MOMENTUM)).to(dtype)
-    saves_flops = dtype == torch.float32 and x.size(1) >= 2 * x.size(2)
-    return (gram_newton_schulz if saves_flops else newton_schulz)(x, COEFFICIENTS)
+    x = means.div_(norms + rule.eps).to(dtype)
+    growth = math.prod(a**2 for a, _, _ in rule.coefficients)
+    use_gram = dtype == torch.float32 and growth < _MAX_GRAM_GROWTH and x.size(1) >= 2 * x.size(2)
+    return (gram_newton_schulz if use_gram else newton_schulz)(x, rule.coefficients)

@@ -18,16 +18,25 @@ POLAR_EXPRESS = (
 )
 """Newton–Schulz with the best polynomial for each iteration, so that five get closer."""
 
-_DECAY = 1.2
 _ROW_BETA = 0.95
 
 
 class NorMuon:
     """Updates this rank's share of a bank of matrices, each on its own."""
 
-    def __init__(self, bank: Bank, runtime: Runtime, *, lr: float, gains: Tensor) -> None:
+    def __init__(
+        self,
+        bank: Bank,
+        runtime: Runtime,
+        *,
+        lr: float,
+        decay: float,
+        iterations: int,
+        gains: Tensor,
+    ) -> None:
         """`gains` multiplies the learning rate of each matrix in the bank."""
         self.bank, self._device, self._lr = bank, runtime.device, lr
+        self._decay, self._iterations = decay, iterations
         master = bank.own_weights.to(torch.float32, copy=True)
         self.state = {
             "master": master,
@@ -40,8 +49,11 @@ class NorMuon:
         self._update = runtime.compile(_update) if runtime.on_gpu else _update
 
     def step(self, lr_factor: float, momentum: float) -> None:
-        scalars = to_device(torch.tensor((self._lr * lr_factor, momentum)), self._device)
-        self._update(self.bank.own_weights, self.bank.own_grad, self._gains, scalars, **self.state)
+        scalars = to_device(
+            torch.tensor((self._lr * lr_factor, momentum, self._decay)), self._device
+        )
+        weights, grad = self.bank.own_weights, self.bank.own_grad
+        self._update(weights, grad, self._gains, scalars, self._iterations, **self.state)
 
     def adopt_weights(self) -> None:
         """After the model's weights were set from outside."""
@@ -53,21 +65,23 @@ def _update(
     grad: Tensor,
     gains: Tensor,
     scalars: Tensor,
+    iterations: int,
     *,
     master: Tensor,
     momentum: Tensor,
     row_power: Tensor,
 ) -> None:
-    lr, beta = scalars
+    lr, beta, decay = scalars
     momentum.lerp_(grad.float(), 1 - beta)
     nesterov = grad.float().lerp(momentum, beta).to(weights.dtype)
     grad.zero_()
+    rounds = (POLAR_EXPRESS + POLAR_EXPRESS[-1:] * iterations)[:iterations]
     # The 1.02 keeps rounding from pushing a singular value past 1, where the iteration diverges.
-    direction = newton_schulz(nesterov / (1.02 * _norm(nesterov) + 1e-6), POLAR_EXPRESS)
+    direction = newton_schulz(nesterov / (1.02 * _norm(nesterov) + 1e-6), rounds)
     delta = _even_rows(direction, row_power).float()
     # Cautious decay shrinks only the weights that the update shrinks too, so the two never fight.
-    decay = _DECAY * lr * master * (delta * master >= 0)
-    master.sub_(lr * gains * (delta + decay))
+    shrink = decay * lr * master * (delta * master >= 0)
+    master.sub_(lr * gains * (delta + shrink))
     weights.copy_(_truncated(master) if weights.dtype == torch.bfloat16 else master)
 
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from training_code.data.spec import EOT, Need
 from training_code.errors import SpeedrunError, unknown
+from training_code.ideas.source import Source
 from training_code.runs.codec import Tagged, decode, encode
 
 Scale = Literal["smoke", "tiny", "sprint", "full"]
@@ -28,6 +29,8 @@ class Recipe(Tagged, ABC):
     app: ClassVar[str]
     """The Modal app that its jobs run under."""
     wandb_project: ClassVar[str]
+    track: ClassVar[int] = 1
+    """Of the contest. Track 1 counts seconds, and track 3 updates."""
     default_gpu: ClassVar[str] = "H100:8"
     default_cpu_ranks: ClassVar[int] = 1
     language_model: ClassVar[bool] = True
@@ -43,6 +46,9 @@ class Recipe(Tagged, ABC):
     """Fields that only divide the work, and so may change when a run moves to other hardware."""
     schedule_fields: ClassVar[tuple[str, ...]] = ("steps", "val_every", "stop_at_target")
     """Fields that no compiled graph depends on."""
+    beyond_fields: ClassVar[str] = (
+        "For an idea of your own, give `code` to a step of the ladder or to track_3."
+    )
 
     steps: int
     val_every: int
@@ -53,10 +59,23 @@ class Recipe(Tagged, ABC):
     """Of the matmuls. `auto` is bfloat16 where the hardware is fast at it."""
 
     @property
+    def values(self) -> dict[str, Any]:
+        """By the names that `--set` takes, to show and to compare."""
+        values: dict[str, Any] = encode(self)
+        return values
+
+    @property
+    def own_code(self) -> Source | None:
+        return getattr(self, "code", None)
+
+    def value(self, name: str) -> Any:
+        """Of anything that `--set` takes. None for an option that is not set."""
+        return self.values.get(name) if "." in name else getattr(self, name)
+
+    @property
     def shape(self) -> str:
         """Recipes that share it compile once between them."""
-        fields = encode(self)
-        return json.dumps({k: v for k, v in fields.items() if k not in self.schedule_fields})
+        return json.dumps({k: v for k, v in self.values.items() if k not in self.schedule_fields})
 
     @abstractmethod
     def tokens_after(self, steps: int) -> int:
@@ -85,6 +104,13 @@ class Recipe(Tagged, ABC):
     def peak_memory_gib(self, ranks: int) -> float:
         """An estimate for one GPU, once fitted."""
 
+    def validates_after(self, step: int) -> bool:
+        return step == self.steps or step % self.val_every == 0
+
+    def broken_rules(self, scale: Scale) -> list[str]:
+        """Those of its track that only the recipe can know of."""
+        return []
+
     def check(self) -> None:
         """Refuse values that cannot train. Families add their own rules."""
         for name, value in encode(self).items():
@@ -99,10 +125,16 @@ class Recipe(Tagged, ABC):
         values = {}
         for name, value in changes.items():
             if name not in names:
-                raise unknown("recipe field", name, names)
+                raise SpeedrunError(
+                    f"{unknown('recipe field', name, names, 60)} {self.beyond_fields}"
+                )
             if isinstance(value, str) and hints[name] not in (str, str | None):
-                value = _parse(value)
-            values[name] = decode(hints[name], value, name)
+                value = parse_value(value)
+            try:
+                values[name] = decode(hints[name], value, name)
+            except SpeedrunError as error:
+                is_a_choice = typing.get_origin(hints[name]) is Literal
+                raise SpeedrunError(f"{error} {self.beyond_fields * is_a_choice}".strip()) from None
         eot = self.eot_field
         if eot and "vocab" in values and EOT > getattr(self, eot) == vars(self)["vocab"] - 1:
             values.setdefault(eot, min(values["vocab"] - 1, EOT))  # it stays a small one's last
@@ -110,8 +142,10 @@ class Recipe(Tagged, ABC):
 
     def difference(self, other: "Recipe") -> dict[str, tuple[Any, Any]]:
         """The fields that differ, each with `other`'s value and then this one's."""
-        ours, theirs = encode(self), encode(other)
-        return {k: (theirs.get(k), v) for k, v in ours.items() if theirs.get(k) != v}
+        ours, theirs = self.values, other.values
+        options = [name for name in theirs if "." in name]
+        pairs = {name: (theirs.get(name), ours.get(name)) for name in (*ours, *options)}
+        return {name: (old, new) for name, (old, new) in pairs.items() if old != new}
 
     def _require(self, name: str, holds: bool, *, remedy: str) -> None:
         if not holds:
@@ -123,8 +157,12 @@ class Recipe(Tagged, ABC):
             if value is not None and value <= 0:
                 raise SpeedrunError(f"{name} is {value}. Set it above 0.")
 
+    def _require_below_one(self, *names: str) -> None:
+        for name in names:
+            self._require(name, (getattr(self, name) or 0) < 1, remedy="less than 1")
 
-def _parse(text: str) -> Any:
+
+def parse_value(text: str) -> Any:
     """A value as people type it: 3e-4, .5, 1_000, True, none, [1, 2], or a bare word."""
     word = text.strip().lower()
     for parse in (int, float, json.loads):

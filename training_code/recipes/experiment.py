@@ -1,5 +1,6 @@
 """A recipe with a name: what becomes an asset."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -64,6 +65,13 @@ class Experiment:
     def lineage(self) -> "list[Experiment]":
         """Itself, its parent, and so on."""
         return [self, *(self.parent.lineage if self.parent else ())]
+
+    @property
+    def unscaled(self) -> Recipe:
+        """With its changes, and unchecked: they may suit only a smaller scale."""
+        return functools.reduce(
+            lambda recipe, edit: recipe.changed(edit), self.changes, self.recipe
+        )
 
     def resolve(self, scale: Scale, overrides: Mapping[str, Any] | None = None) -> Recipe:
         recipe = self.recipe.at_scale(scale)

@@ -4,73 +4,19 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Self
 
-from training_code.data.spec import EOT, VOCAB, Need
-from training_code.errors import SpeedrunError
-from training_code.ops import LOSS_CHUNK_TOKENS
-from training_code.recipes.base import SPRINT_VAL_TOKENS, SPRINT_VOCAB, Recipe, Scale
-
-_FULL_UPDATE_TOKENS = 524_288
-# Larger micro-batches take more memory and run no faster.
-_CPU_MICRO_TOKENS = 4096
-_GPU_MICRO_TOKENS = 65_536
-_USABLE_MEMORY = 0.9
+from training_code.data.spec import EOT, Need
+from training_code.recipes.base import Scale
+from training_code.recipes.gpt import SIZES, GPTRecipe, largest_divisor
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Size:
-    width: int
-    context: int
-    update_tokens: int
-    run_tokens: int
-    val_tokens: int
-    validations: int
-    layers: int = 2
-    vocab: int | None = None
-
-
-# Every step gets the same tokens. A sprint's then takes its own number from `recipes/sprint.py`.
-_SIZES = {
-    "smoke": _Size(
-        width=32, context=16, update_tokens=256, run_tokens=2048, val_tokens=512, validations=2
-    ),
-    "tiny": _Size(
-        width=64,
-        context=128,
-        update_tokens=2048,
-        run_tokens=245_760,
-        val_tokens=16_384,
-        validations=4,
-    ),
-    "sprint": _Size(
-        layers=4,
-        width=128,
-        vocab=SPRINT_VOCAB,
-        context=128,
-        update_tokens=2048,
-        run_tokens=819_200,
-        val_tokens=SPRINT_VAL_TOKENS,
-        validations=16,
-    ),
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class LadderRecipe(Recipe):
+class LadderRecipe(GPTRecipe):
     kind: ClassVar[str] = "ladder"
     app: ClassVar[str] = "tyler-nanogpt-speedrun"
     wandb_project: ClassVar[str] = "tyler-nanogpt-run"
     eot_field: ClassVar[str] = "eot_token"
-    splitting_fields: ClassVar[tuple[str, ...]] = ("micro_batch",)
-    schedule_fields: ClassVar[tuple[str, ...]] = (
-        *Recipe.schedule_fields,
-        *("adam_lr", "muon_lr", "weight_decay", "grad_factor", "clip_norm", "train_shards"),
-        *("warmup", "warmdown", "warmup_share", "warmdown_share", "final_lr_share"),
-    )
+    schedule_fields: ClassVar[tuple[str, ...]] = (*GPTRecipe.schedule_fields, "grad_factor")
 
-    layers: int
-    heads: int
-    width: int
-    vocab: int = VOCAB
     eot_token: int = EOT
     positions: Literal["learned", "rope"]
     activation: Literal["gelu", "relu2"]
@@ -80,72 +26,30 @@ class LadderRecipe(Recipe):
     window: int | None = None
     """A token sees this far back, and only within its document. None is plain causal attention."""
 
-    seq_len: int
-    rows_per_step: int
-    """Sequences in an update, over all ranks."""
-    micro_batch: int | None = None
-    """Sequences that a rank runs at a time. None picks as many as suit the hardware."""
     reads_per_step: int = 1
     """An update's sequences come in this many reads, and may change shard between two of them."""
     repeat_first_read: bool = False
-    train_shards: int | None
-    """The run cycles at most this many training shards. None means all."""
-    val_tokens: int
-
-    adam_lr: float
-    weight_decay: float = 0.0
-    """AdamW's. Muon has none."""
-    muon_lr: float | None = None
-    """Muon trains the layers' matrices. None leaves them to AdamW."""
     grad_factor: float = 1.0
     """The optimizers see this multiple of the mean gradient."""
-    clip_norm: float | None = None
-    warmup: int | None = None
-    """In updates. None is `warmup_share` of `steps`."""
-    warmdown: int | None = None
-    """In updates. None is `warmdown_share` of `steps`, or all that the warm-up leaves."""
-    warmup_share: float
-    warmdown_share: float
-    final_lr_share: float = 0.0
-    """The share of the peak learning rate that the warm-down heads for."""
-
-    @property
-    def warmup_steps(self) -> int:
-        return round(self.warmup_share * self.steps) if self.warmup is None else self.warmup
-
-    @property
-    def warmdown_steps(self) -> int:
-        if self.warmdown is not None:
-            return self.warmdown
-        return min(round(self.warmdown_share * self.steps), self.steps - self.warmup_steps)
-
-    @property
-    def sequences_per_read(self) -> int:
-        return largest_divisor(self.rows_per_step, self.rows_per_step // self.reads_per_step)
-
-    @property
-    def layer_parameters(self) -> int:
-        return 12 * self.layers * self.width**2
 
     @property
     def parameters(self) -> int:
         embeddings = self.vocab + self.seq_len * (self.positions == "learned")
         return self.layer_parameters + embeddings * self.width
 
-    def lr_share(self, step: int) -> float:
-        """The share of the peak learning rates that update `step` uses."""
-        if step < self.warmup_steps:
-            return (step + 1) / self.warmup_steps
-        left = min(1.0, max(self.steps - step, 1) / max(self.warmdown_steps, 1))
-        return self.final_lr_share + (1 - self.final_lr_share) * left
+    @property
+    def token_weight(self) -> float:
+        return self.grad_factor / self.tokens_after(1)
 
-    def tokens_after(self, steps: int) -> int:
-        return steps * self.rows_per_step * self.seq_len
+    @property
+    def sequences_per_read(self) -> int:
+        return largest_divisor(self.rows_per_step, self.rows_per_step // self.reads_per_step)
 
-    def flops(self) -> float:
-        keys = min(self.seq_len / 2, self.window or math.inf)
-        weights = self.layer_parameters + self.vocab * self.width
-        return (6 * weights + 12 * self.layers * self.width * keys) * self.tokens_after(self.steps)
+    def reads_in(self, shard_tokens: int) -> int:
+        return max(shard_tokens - 1, 0) // (self.sequences_per_read * self.seq_len)
+
+    def read_at(self, number: int) -> int:
+        return max(number - 1, 0) if self.repeat_first_read else number
 
     def need(self) -> Need:
         return Need(
@@ -161,111 +65,20 @@ class LadderRecipe(Recipe):
     def at_scale(self, scale: Scale) -> Self:
         if scale == "full":
             return self
-        size = _SIZES[scale]
-        seq_len = size.context * (1 if self.window is None else 2)
-        update_tokens = size.update_tokens * self.tokens_after(1) // _FULL_UPDATE_TOKENS
-        steps = size.run_tokens // update_tokens
+        size = SIZES[scale]
         return replace(
-            self,
-            layers=size.layers,
-            heads=2,
-            vocab=size.vocab or self.vocab,
+            self._shrunk(scale, contexts=1 if self.window is None else 2),
             eot_token=size.vocab - 1 if size.vocab else self.eot_token,
-            width=size.width,
             window=None if self.window is None else size.context,
-            steps=steps,
-            seq_len=seq_len,
-            rows_per_step=update_tokens // seq_len,
-            train_shards=None,
-            val_tokens=size.val_tokens,
-            val_every=steps // size.validations,
-            compile=self.compile and scale == "tiny",  # the others end before it has paid
         )
-
-    def fitted(self, ranks: int, memory_gib: float | None) -> Self:
-        share, spare = divmod(self.rows_per_step, ranks)
-        if spare:
-            raise SpeedrunError(
-                f"rows_per_step is {self.rows_per_step}, which does not divide among {ranks} "
-                f"ranks. Use {largest_divisor(self.rows_per_step, ranks)}, or set "
-                f"rows_per_step={(share + 1) * ranks}."
-            )
-        if self.micro_batch is not None and share % self.micro_batch:
-            raise SpeedrunError(
-                f"micro_batch is {self.micro_batch}, which does not divide the {share} sequences "
-                f"that each rank gets of rows_per_step={self.rows_per_step}. "
-                f"Set micro_batch={largest_divisor(share, self.micro_batch)}."
-            )
-        room = share if memory_gib is None else self._sequences_that_fit(memory_gib)
-        if self.micro_batch is None:
-            enough = (
-                _CPU_MICRO_TOKENS if memory_gib is None else _GPU_MICRO_TOKENS
-            ) // self.seq_len
-            return replace(self, micro_batch=largest_divisor(share, min(room, enough)))
-        if self.micro_batch > room:
-            raise SpeedrunError(
-                f"micro_batch is {self.micro_batch}, which will not fit a GPU of {memory_gib:g} "
-                f"GiB. Set micro_batch={largest_divisor(share, room)}, or choose a larger GPU."
-            )
-        return self
-
-    def grad_accum(self, ranks: int) -> int:
-        return self.rows_per_step // (ranks * (self.micro_batch or 1))
-
-    def peak_memory_gib(self, ranks: int) -> float:
-        fixed, per_sequence = self._memory_gib(bfloat16=self.precision != "float32")
-        return fixed + per_sequence * (self.micro_batch or 1)
 
     def check(self) -> None:
         super().check()
-        self._require_positive(
-            *("layers", "heads", "width", "vocab", "norm_eps", "logit_cap", "window"),
-            *("seq_len", "rows_per_step", "micro_batch", "reads_per_step"),
-            *("train_shards", "val_tokens", "grad_factor", "clip_norm"),
-        )
-        for name, value in vars(self).items():
-            if type(value) is int and value >= 2**31:
-                raise SpeedrunError(f"{name} is too large to train. Set it below 2**31.")
+        self._require_positive("norm_eps", "logit_cap", "window", "reads_per_step", "grad_factor")
         # RoPE turns a head's features in pairs.
         unit = self.heads * (2 if self.positions == "rope" else 1)
         self._require_multiple("width", unit, f"heads={self.heads}")
-        self._require_multiple("val_tokens", self.seq_len, f"seq_len={self.seq_len}")
-        limits = dict.fromkeys(("warmup_share", "warmdown_share", "final_lr_share"), 1)
-        for name, limit in (limits | {"warmup": self.steps, "warmdown": self.steps}).items():
-            self._require(name, (getattr(self, name) or 0) <= limit, remedy=f"{limit} or less")
 
-    def _require_multiple(self, name: str, unit: int, because: str) -> None:
-        value = getattr(self, name)
-        if value % unit:
-            raise SpeedrunError(
-                f"{name} is {value}, and must be a multiple of {unit} to suit {because}. "
-                f"Set {name}={max(value // unit, 1) * unit}."
-            )
-
-    def _sequences_that_fit(self, memory_gib: float) -> int:
-        # GPUs of 16 GiB or less may be too old for bfloat16.
-        bfloat16 = self.precision == "bfloat16" or (self.precision == "auto" and memory_gib > 16)
-        fixed, per_sequence = self._memory_gib(bfloat16)
-        room = math.floor((_USABLE_MEMORY * memory_gib - fixed) / per_sequence)
-        if room < 1:
-            raise SpeedrunError(
-                f"One sequence of seq_len={self.seq_len} needs about {fixed + per_sequence:.0f} "
-                f"GiB, too much for a GPU of {memory_gib:g} GiB. Choose a larger GPU, or lower "
-                "seq_len."
-            )
-        return room
-
-    def _memory_gib(self, bfloat16: bool) -> tuple[float, float]:
-        """What a GPU holds whatever the micro-batch, and what each sequence adds."""
-        item = 2 if bfloat16 else 4
-        # Weights, gradients, two moments and a working copy; the logits and their gradient.
-        fixed = 20 * self.parameters + 2 * item * LOSS_CHUNK_TOKENS * self.vocab
-        # A layer keeps two float32 residuals and 16 widths of activations for the backward pass.
-        per_token = (self.layers + 1) * self.width * (8 + 16 * item) * (1 if self.compile else 2)
-        return fixed / 2**30, per_token * self.seq_len / 2**30
-
-
-def largest_divisor(number: int, at_most: int) -> int:
-    """The largest divisor of `number` up to `at_most`, and at least 1."""
-    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
-    return max((d for s in small for d in (s, number // s) if d <= at_most), default=1)
+    @property
+    def _mean_keys(self) -> float:
+        return min(self.seq_len / 2, self.window or math.inf)

@@ -83,6 +83,8 @@ class ModdedRecipe(Recipe):
     schedule_fields: ClassVar[tuple[str, ...]] = (
         *Recipe.schedule_fields,
         *("adam_lr", "muon_lr", "train_shards", *_PUBLISHED_LENGTHS),
+        *("adam_beta1", "adam_beta2", "adam_eps", "weight_decay", "muon_decay", "muon_momentum"),
+        *("lr_peaks", "cooldown_share", "final_lr_share"),
     )
 
     heads: int = 6
@@ -93,6 +95,11 @@ class ModdedRecipe(Recipe):
     bigram_rows: int = 251_520
     block: int = 128
     """Attention windows are multiples of this many tokens."""
+    short_windows: tuple[int, int, int, int] = (1, 3, 5, 6)
+    long_windows: tuple[int, int, int, int] = (3, 7, 11, 13)
+    """In blocks, by stage. Early on, a short reach is cheap and loses little."""
+    final_window: int = 20
+    """The long one of the last validation."""
 
     steps: int = _PUBLISHED_STEPS
     """The extension included. The next three keep their published share of it unless set."""
@@ -100,7 +107,20 @@ class ModdedRecipe(Recipe):
     momentum_warmup: int | None = None
     momentum_cooldown: int | None = None
     adam_lr: float = 0.008
+    adam_beta1: float | None = None
+    adam_beta2: float | None = None
+    """None leaves each group of parameters its own."""
+    adam_eps: float = 1e-10
+    weight_decay: float = 0.005
+    """Adam's, which each group multiplies."""
     muon_lr: float = 0.023
+    muon_decay: float = 1.2
+    muon_momentum: float = 0.95
+    muon_iterations: int = 5
+    lr_peaks: tuple[float, float, float] = (1.0, 1.52, 1.73)
+    """Multiples of the learning rates, by stage."""
+    cooldown_share: float = 0.55
+    final_lr_share: float = 0.1
     fp8: bool = True
     """Train the head's matmuls in FP8 where the GPU can."""
 
@@ -134,6 +154,13 @@ class ModdedRecipe(Recipe):
             scheduled_steps=self.steps - lengths["extension_steps"],
             stage_micro_tokens=self.micro_tokens,
             block=self.block,
+            short_windows=self.short_windows,
+            long_windows=self.long_windows,
+            final_window=self.final_window,
+            lr_peaks=self.lr_peaks,
+            final_lr_share=self.final_lr_share,
+            cooldown_share=self.cooldown_share,
+            peak_momentum=self.muon_momentum,
             **lengths,
         )
 
@@ -222,7 +249,18 @@ class ModdedRecipe(Recipe):
         self._require_positive(
             "block", "split_docs", "train_shards", "val_micro_tokens", "val_tokens"
         )
+        self._require_positive("final_window", "cooldown_share", "adam_eps", "muon_iterations")
+        self._require_below_one("adam_beta1", "adam_beta2", "muon_momentum")
         rules = (
+            ("muon_iterations", self.muon_iterations <= 100, "100 or less"),
+            ("cooldown_share", self.cooldown_share <= 1, "1 or less"),
+            ("lr_peaks", all(0 <= peak < math.inf for peak in self.lr_peaks), "numbers, 0 or more"),
+            ("short_windows", min(self.short_windows) > 0, "four numbers of blocks, from 1"),
+            (
+                "long_windows",
+                self.long_windows[0] > 0 and list(self.long_windows) == sorted(self.long_windows),
+                "four numbers of blocks, from 1, that never fall",
+            ),
             ("heads", self.heads >= 2 and self.heads % 2 == 0, "an even number: heads pair up"),
             ("head_dim", self.head_dim >= 8 and self.head_dim % 4 == 0, "a multiple of 4, from 8"),
             ("bos", self.bos < self.vocab, f"a token below vocab, {self.vocab}"),

@@ -4,16 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-WINDOW_BLOCKS = ((1, 3), (3, 7), (5, 11), (6, 13))
-"""Short and long attention windows by stage. Early on, a short reach is cheap and loses little."""
 EXTENSION = 3
 """The last stage: a few updates at the lowest learning rate, to adapt to the widest windows."""
-FINAL_LONG_BLOCKS = 20
 
 _FIRST_ATTN_SCALE = 0.1
-_LR_PEAKS = (1.0, 1.52, 1.73)
-_LR_FLOOR = 0.1
-_COOLDOWN_SHARE = 0.55
+_MOMENTUM_DIP = 0.1
 _LOOK_AHEAD = (1.0, 0.5, 0.25)
 
 
@@ -43,6 +38,13 @@ class Schedule:
     momentum_cooldown: int
     stage_micro_tokens: tuple[int, int, int]
     block: int
+    short_windows: tuple[int, ...]
+    long_windows: tuple[int, ...]
+    final_window: int
+    lr_peaks: tuple[float, ...]
+    final_lr_share: float
+    cooldown_share: float
+    peak_momentum: float
 
     @property
     def steps(self) -> int:
@@ -69,15 +71,15 @@ class Schedule:
     def windows(self, step: int) -> Windows:
         """Also for the validation after `step` updates. The last one looks further, unadapted."""
         stage = self.stage(step)
-        longs = [long * self.block for _, long in WINDOW_BLOCKS[: stage + 1]]
+        longs = [long * self.block for long in self.long_windows[: stage + 1]]
         windows = Windows(
-            short=WINDOW_BLOCKS[stage][0] * self.block,
+            short=self.short_windows[stage] * self.block,
             long=longs[-1],
             growths=tuple(pairwise(longs)),
         )
         if step < self.steps:
             return windows
-        return replace(windows, long=FINAL_LONG_BLOCKS * self.block)
+        return replace(windows, long=self.final_window * self.block)
 
     def look_ahead(self, step: int) -> tuple[float, ...]:
         """Weights of the next three tokens as targets. The last fades out over each stage."""
@@ -89,14 +91,16 @@ class Schedule:
 
     def lr_factor(self, step: int) -> float:
         """Rises with the batch, then falls in a line to the floor. There is no warm-up."""
-        peak = _LR_PEAKS[sum(3 * step > third * self.scheduled_steps for third in (1, 2))]
-        left = (1 - step / self.scheduled_steps) / _COOLDOWN_SHARE
-        return _LR_FLOOR + (peak - _LR_FLOOR) * min(max(left, 0.0), 1.0)
+        peak = self.lr_peaks[sum(3 * step > third * self.scheduled_steps for third in (1, 2))]
+        left = (1 - step / self.scheduled_steps) / self.cooldown_share
+        return self.final_lr_share + (peak - self.final_lr_share) * min(max(left, 0.0), 1.0)
 
     def momentum(self, step: int) -> float:
         """NorMuon's. It is lower at both ends, where old gradients go stale fastest."""
+        low = max(self.peak_momentum - _MOMENTUM_DIP, 0.0)
+        dip = self.peak_momentum - low
         if step < self.momentum_warmup:
-            return 0.85 + 0.1 * step / self.momentum_warmup
+            return low + dip * step / self.momentum_warmup
         if step > self.steps - self.momentum_cooldown:
-            return 0.85 + 0.1 * (self.steps - step) / self.momentum_cooldown
-        return 0.95
+            return low + dip * (self.steps - step) / self.momentum_cooldown
+        return self.peak_momentum

@@ -11,6 +11,7 @@ from training_code.recipes.base import (
 
 SPRINT_TARGET_LOSS = 3.93
 """1.7465 bits a byte."""
+TRACK_3_SPRINT_LOSS = 3.8
 
 _TARGETS = {
     ("full", "fineweb", None): TARGET_LOSS,
@@ -25,4 +26,6 @@ def target_loss(scale: Scale, data: Source | Dataset, recipe: Recipe | None) -> 
     """
     if scale == "sprint" and recipe and recipe.need().val_tokens != SPRINT_VAL_TOKENS + 1:
         return None  # in so short a text, other tokens are much easier or harder
-    return _TARGETS.get((scale, data.name, data.vocab))
+    target = _TARGETS.get((scale, data.name, data.vocab))
+    own = scale == "sprint" and recipe and recipe.track == 3
+    return TRACK_3_SPRINT_LOSS if target and own else target

@@ -31,6 +31,7 @@ _STEPS = 24
 _EOT = 127
 _SMALL_VOCABULARY = {
     "ladder": {"vocab": _EOT + 1, "eot_token": _EOT},
+    "track3": {"vocab": _EOT + 1},
     "modded": {"vocab": _EOT + 1, "bos": _EOT},
 }
 

@@ -94,6 +94,7 @@ def losses_of(recipe: Recipe, data: Dataset, home: Path, runtime: Runtime) -> Lo
     """Train `RUN` with the real loop."""
     job = TrainJob(run=RUN, scale="smoke", data=data, hardware="", code_version="", recipe=recipe)
     loop.train(job, home, runtime)
+    runtime.sum_over_ranks(torch.zeros((), device=runtime.device)).item()  # waits for rank 0
     stream = events.parse((home / RUN.path / layout.EVENTS).read_bytes())
     return {
         kind: [event.data[f"{kind}_loss"] for event in stream if event.kind == kind]

@@ -11,10 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.ladder import full, trainer_for
 from tests.support.meta_gpu import meta_gpu
-from training_code.ladder.model import GPT
 from training_code.ops import LOSS_CHUNK_TOKENS
 from training_code.verify.harness import write_dataset
-from training_code.verify.plain.ladder import mean_loss
+from training_code.verify.plain.ladder import plain_form
 
 H100_GIB = 80
 WIDTH, LAYERS = 768, 12
@@ -127,7 +126,7 @@ def test_the_plain_baseline_of_long_sequences_is_one_graph_with_flex_attention()
     tokens = torch.zeros(1, recipe.seq_len, dtype=torch.int64, device="meta")
     with meta_gpu(1) as gpu:
         with gpu.runtime.device:
-            model = GPT(recipe, gpu.runtime)
-        gpu.runtime.compile(mean_loss)(model, tokens, tokens).backward()
+            model = plain_form(recipe, gpu.runtime).GPT()
+        model(tokens, tokens).backward()
     (graph,) = gpu.graphs
     assert "flex_attention" in graph.code and model.embed.grad is not None

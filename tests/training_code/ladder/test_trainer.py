@@ -7,11 +7,21 @@ import pytest
 import torch
 import torch.multiprocessing
 
-from tests.support.ladder import CPU, full, skewed_data, toy, train, train_as_rank, trainer_for
+from tests.support.ladder import (
+    CPU,
+    EXAMPLES,
+    full,
+    skewed_data,
+    toy,
+    toy_track_3,
+    train,
+    train_as_rank,
+    trainer_for,
+)
 from training_code.engine.runtime import Runtime
 from training_code.ladder.model import GPT
 from training_code.runs import layout
-from training_code.verify.plain.ladder import PlainLadderTrainer
+from training_code.verify.plain.ladder import PlainTrainer
 
 
 def copy_of(trainer):
@@ -56,12 +66,40 @@ def test_adamw_sees_step_2s_gradient_factor_and_an_epsilon_of_1e_8(tmp_path):
     torch.testing.assert_close(weight.detach() - before, expected, rtol=0, atol=1e-4 * lr)
 
 
-@pytest.mark.parametrize("step", [1, 5, 6])
-def test_the_plain_baseline_trains_alike(step, tmp_path):
-    recipe, data = toy(step), skewed_data(tmp_path)
+CONSTANTS = {
+    "adam_beta1": 0.7,
+    "adam_beta2": 0.9,
+    "adam_eps": 1e-4,
+    "muon_momentum": 0.8,
+    "muon_iterations": 3,
+}
+RECIPES = {
+    **{f"step {step}": toy(step) for step in (1, 4, 5, 6)},
+    "other constants": toy(3, **CONSTANTS),
+    "track 3": toy_track_3(adam_eps=1e-3, embed_lr=0.1),  # some of its gradients are nothing but rounding
+    "an MLP": toy(5, code=str(EXAMPLES / "gated_mlp.py"), adam_eps=1e-4),
+    "attention": toy(6, code=str(EXAMPLES / "smeared_keys.py"), options={"share": 0.2}),
+}
+
+
+@pytest.mark.parametrize("field", CONSTANTS)
+def test_each_constant_is_a_field_that_changes_the_run(field, tmp_path):
+    recipes = toy(3), toy(3, **{field: CONSTANTS[field]})
+    usual, changed = (train(trainer_for(recipe, tmp_path), range(3)) for recipe in recipes)
+    assert usual[-1] != changed[-1]
+
+
+def test_a_choice_that_the_model_does_not_know_trains_nothing(tmp_path):
+    with pytest.raises(KeyError, match="silu"):
+        trainer_for(replace(toy(3), activation="silu"), tmp_path)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_plain_baseline_trains_alike(name, tmp_path):
+    recipe, data = RECIPES[name], skewed_data(tmp_path)
     fast = trainer_for(recipe, tmp_path)
     torch.manual_seed(0)
-    plain = PlainLadderTrainer(recipe, data, tmp_path / layout.DATA / data.folder, fast.runtime)
+    plain = PlainTrainer(recipe, data, tmp_path / layout.DATA / data.folder, fast.runtime)
     for update in range(recipe.steps):
         torch.testing.assert_close(*(t.update(update)["train_loss"] for t in (fast, plain)))
     torch.testing.assert_close(fast.model.state_dict(), plain.model.state_dict())

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support.meta_gpu import meta_gpu
 from training_code.families import build_trainer
 from training_code.modded.windowed import Flash
-from training_code.recipes.modded_record import MODDED
+from training_code.recipes.records import MODDED
 from training_code.verify.harness import write_dataset
 
 FULL = MODDED.resolve("full")

@@ -50,7 +50,14 @@ def test_the_model_takes_the_top_bits_of_a_master_that_keeps_small_updates():
     matrix = nn.Parameter(torch.randn(16, 16).bfloat16())
     start = matrix.detach().float()
     runtime = replace(CPU, dtype=torch.bfloat16)
-    muon = NorMuon(Bank([matrix], runtime, (16, 16)), runtime, lr=1e-4, gains=torch.ones(1))
+    muon = NorMuon(
+        Bank([matrix], runtime, (16, 16)),
+        runtime,
+        lr=1e-4,
+        decay=1.2,
+        iterations=5,
+        gains=torch.ones(1),
+    )
     master = muon.state["master"][0]
     assert torch.equal(master, start)
 

@@ -122,3 +122,22 @@ def test_a_smoke_run_learns_and_its_weights_score_text_alone(tmp_path):
     tokens = torch.tensor(open_shard(tmp_path / layout.DATA / job.data.val.name)[:65].tolist())
     logits = model.logits(model.hidden(tokens[None, :-1]))[0]
     assert F.cross_entropy(logits, tokens[1:]).item() == pytest.approx(last, abs=1e-5)
+
+
+def test_each_constant_is_a_field_that_changes_the_run(tmp_path):
+    def loss(**changes):
+        trainer = small_trainer(tmp_path, steps=6, **changes)
+        for step in range(6):
+            trainer.update(step)
+        return trainer.validate(6)["val_loss"]
+
+    changes = {
+        **dict.fromkeys(("adam_beta1", "adam_beta2", "muon_momentum", "cooldown_share"), 0.3),
+        **dict.fromkeys(("adam_eps", "weight_decay", "muon_decay", "final_lr_share"), 0.5),
+        **dict.fromkeys(("short_windows", "long_windows"), [2, 2, 2, 2]),
+        "lr_peaks": [1, 1, 1],
+        "muon_iterations": 7,
+        "final_window": 1,
+    }
+    usual = loss()
+    assert [name for name, value in changes.items() if loss(**{name: value}) == usual] == []

@@ -10,7 +10,6 @@ from training_code.gpu_check import kernels
 from training_code.ops.attention import block_mask
 from training_code.ops.loss import FusedLoss, Head
 from training_code.ops.softmax import SoftCap, choose_softmax
-from training_code.verify.plain.ladder import window_mask
 
 pytestmark = pytest.mark.xdist_group("compiled")
 
@@ -22,7 +21,7 @@ def wrong(deviations):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("cap", [None, SoftCap(11.5, 15, 5)])
+@pytest.mark.parametrize("cap", [None, SoftCap(11.5, 15, 5), SoftCap(15, 15, algebraic=True)])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_fused_loss(compiled, cap, dtype):
     runtime = Runtime(device=CPU, dtype=dtype, compiled=compiled)
@@ -30,7 +29,7 @@ def test_the_fused_loss(compiled, cap, dtype):
     assert not wrong(kernels.check_loss(runtime, cap, tokens=600, vocab=37, targets_per_token=3))
 
 
-@pytest.mark.parametrize("cap", [None, SoftCap(11.5, 15, 5)])
+@pytest.mark.parametrize("cap", [None, SoftCap(11.5, 15, 5), SoftCap(15, 15, algebraic=True)])
 def test_the_cpp_softmax_value_by_value_over_several_blocks(cap):
     logits = torch.linspace(-120, 0, 2 * 1024 + 37) + torch.tensor([[-40.0], [0.0], [110.0]])
     exact = cap(logits.double()) if cap else logits.double()
@@ -76,7 +75,7 @@ def test_flex_attentions_blocks_are_exactly_those_of_the_dense_mask(window):
     starts = torch.zeros(3, 768, dtype=torch.int32)
     starts[1, [128, 383, 385]] = starts[2, ::50] = 1
     documents = starts.cumsum(1)
-    dense, mask = window_mask(documents, window), block_mask(documents, window)
+    dense, mask = kernels.dense_mask(documents, window), block_mask(documents, window)
     blocks = dense.view(3, 1, 6, 128, 6, 128)
     full = BlockMask.from_kv_blocks(mask.full_kv_num_blocks, mask.full_kv_indices)
     assert torch.equal(mask.to_dense().bool(), blocks.any(dim=(3, 5)))

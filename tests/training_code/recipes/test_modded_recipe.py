@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from training_code.errors import SpeedrunError
 from training_code.recipes.base import SCALES, Recipe
-from training_code.recipes.modded_record import MODDED
+from training_code.recipes.records import MODDED
 from training_code.runs import codec
 
 FULL = MODDED.resolve("full")

@@ -76,7 +76,7 @@ def test_comments_docstrings_messages_and_line_ends_do_not_count(copy):
 @pytest.mark.parametrize(
     ("module", "old", "new"),
     [
-        (ADAMW, "beta2=0.95", "beta2=0.96"),
+        (ADAMW, "amsgrad=False", "amsgrad=True"),
         (SHARDS, "offset=HEADER_BYTES", "offset=1022"),
         ("ops/softmax.cpp", "Vec(-88)", "Vec(-80)"),
         ("ops/head_avx2.cpp", "kRows = 6", "kRows = 4"),
@@ -146,7 +146,7 @@ def test_a_moved_module_keeps_the_id_once_the_manifest_is_renewed(copy):
 
 
 def test_other_maths_is_refused_the_id(copy):
-    edit(copy / ADAMW, "beta2=0.95", "beta2=0.951")
+    edit(copy / ADAMW, "self._betas[1]", "self._betas[1] + 0.001")
     refused = renew(copy)
     assert (refused.returncode, "NEW_MATHS=ladder" in refused.stderr) == (1, True)
     assert (copy / MANIFEST).read_bytes() == (PACKAGE / MANIFEST).read_bytes()
@@ -154,7 +154,7 @@ def test_other_maths_is_refused_the_id(copy):
 
 @pytest.mark.exhaustive
 def test_other_maths_can_be_declared(copy):
-    edit(copy / ADAMW, "beta2=0.95", "beta2=0.951")
+    edit(copy / ADAMW, "self._betas[1]", "self._betas[1] + 0.001")
     assert renew(copy, "--new-maths", "ladder").returncode == 0
     assert renew(copy).returncode == 0
     assert read_code("ladder", copy).version != code_of("ladder").version

@@ -12,8 +12,8 @@ CASES = Path(__file__).parent / "cases"
 
 
 def run_case(path: Path, home: Path, runtime: Runtime) -> list[Deviation]:
-    """Train the case on one rank in the empty folder `home`, and compare every expected value."""
+    """Train the case in the empty folder `home`, and compare every expected value."""
     case = json.loads(path.read_bytes())
     recipe = EXPERIMENTS[case.get("recipe", path.stem)].recipe
-    family = {"ladder": ladder, "modded": modded}[recipe.kind]
+    family = {"ladder": ladder, "track3": ladder, "modded": modded}[recipe.kind]
     return list(family.compare(case, recipe, home, runtime))

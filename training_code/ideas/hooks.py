@@ -1,0 +1,77 @@
+"""Running a recipe's code, and fitting its modules into a model."""
+
+import copy
+import functools
+import linecache
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from training_code.errors import USER_MODULE, SpeedrunError
+from training_code.ideas.source import Source
+from training_code.recipes.gpt import GPTRecipe
+from training_code.runs.files import short_hash
+
+
+@functools.cache  # so that a second run finds the graphs of the first
+def load(source: Source) -> ModuleType:
+    module = ModuleType(f"{USER_MODULE}{short_hash(source.text)}")
+    sys.modules[module.__name__], file = module, f"{module.__name__}/{source.name}"
+    module.__file__ = file
+    # Tracebacks show the text that ran, whatever has become of its file.
+    linecache.cache[file] = (len(source.text), None, source.text.splitlines(keepends=True), file)
+    with torch.random.fork_rng(devices=[]):  # it runs once, whichever seed comes first
+        torch.default_generator.manual_seed(0)
+        exec(compile(source.text, file, "exec"), vars(module))
+    return module
+
+
+def hook(recipe: GPTRecipe, name: str) -> Callable[..., Any] | None:
+    """The function of that name, if the recipe's code has one, with its options filled in."""
+    if not (recipe.code and name in recipe.code.hooks):
+        return None
+    function, options = getattr(load(recipe.code), name), copy.deepcopy(recipe.options or {})
+    return lambda *arguments: function(*arguments, options)
+
+
+def own_module(recipe: GPTRecipe, name: str, *sizes: int) -> nn.Module | None:
+    if not (build := hook(recipe, name)):
+        return None
+    if not isinstance(module := build(*sizes), nn.Module):
+        raise SpeedrunError(
+            f"{name}() returned a {type(module).__name__}. Make it return a torch.nn.Module."
+        )
+    return module
+
+
+def run_module(module: nn.Module, x: Tensor) -> Tensor:
+    """Its matmuls take the dtype of `x`, as those of the built-in layers do."""
+    forward: Callable[[Tensor], Tensor] = module
+    if x.dtype == torch.float32:
+        return forward(x)
+    with torch.autocast(x.device.type, x.dtype), _Float32Attention() if x.is_cpu else nullcontext():
+        return forward(x)
+
+
+class _Float32Attention(TorchFunctionMode):
+    """What `ops.attention.attend` does on a CPU, for code that calls torch's attention itself."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is not F.scaled_dot_product_attention:
+            return func(*args, **(kwargs or {}))
+        with torch.autocast("cpu", enabled=False):
+            wide = {name: _widened(value) for name, value in (kwargs or {}).items()}
+            return func(*map(_widened, args), **wide).bfloat16()
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value

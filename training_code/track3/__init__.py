@@ -1,0 +1,1 @@
+"""modded-nanogpt's optimizer track, by Keller Jordan. Start at `model.py`."""
