@@ -53,7 +53,8 @@ def test_code_and_options_enter_its_own_fingerprint_alone_and_planning_runs_noth
     assert fingerprints(home, "mine") != mine
 
 
-def test_options_can_be_swept_and_searched(home, save):
+def test_options_can_be_swept_and_searched(home, save, monkeypatch):
+    monkeypatch.chdir(home.parent)
     save(table=MINE + "[recipes.many]\nparent = 'mine'\nsweep = { options.beta = [0.5, 1] }")
     swept = Catalog.load(home.parent).experiments["many_options_beta_1"]
     assert repr(swept.resolve("smoke").options) == "{'beta': 1.0}"

@@ -76,7 +76,9 @@ CONSTANTS = {
 RECIPES = {
     **{f"step {step}": toy(step) for step in (1, 4, 5, 6)},
     "other constants": toy(3, **CONSTANTS),
-    "track 3": toy_track_3(adam_eps=1e-3, embed_lr=0.1),  # some of its gradients are nothing but rounding
+    "track 3": toy_track_3(
+        adam_eps=1e-3, embed_lr=0.1
+    ),  # some of its gradients are nothing but rounding
     "an MLP": toy(5, code=str(EXAMPLES / "gated_mlp.py"), adam_eps=1e-4),
     "attention": toy(6, code=str(EXAMPLES / "smeared_keys.py"), options={"share": 0.2}),
 }
