@@ -13,7 +13,6 @@ from training_code.recipes.gpt import GPTRecipe
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
-    line_statement_prefix="%",
     trim_blocks=True,
     keep_trailing_newline=True,
     undefined=jinja2.StrictUndefined,

@@ -134,7 +134,8 @@ def test_each_constant_is_a_field_that_changes_the_run(tmp_path):
     changes = {
         **dict.fromkeys(("adam_beta1", "adam_beta2", "muon_momentum", "cooldown_share"), 0.3),
         **dict.fromkeys(("adam_eps", "weight_decay", "muon_decay", "final_lr_share"), 0.5),
-        **dict.fromkeys(("short_windows", "long_windows"), [2, 2, 2, 2]),
+        "short_windows": [2, 2, 2, 2],
+        "long_windows": [2, 2, 2, 2],
         "lr_peaks": [1, 1, 1],
         "muon_iterations": 7,
         "final_window": 1,
