@@ -20,6 +20,10 @@ class Environment:
     extras: tuple[str, ...] = ()
     """Named additions that a recipe needs: `transformers`, `flash-attention-3`."""
     packages: tuple[str, ...] = ()
+    index_urls: tuple[str, ...] = ()
+    """Where packages are looked for, beside PyPI."""
+    cuda: str | None = None
+    """The version of CUDA's toolkit, if it needs one."""
     dockerfile: str | None = None
 
 
@@ -37,6 +41,8 @@ class Launch:
     usd_per_s: float = 0.0
     max_cost_usd: float | None = None
     """For these jobs together, their earlier attempts included."""
+    exact_gpu: bool = False
+    """Times will be compared, so Modal may not put a faster GPU in place of the one named."""
     ray_dashboard: bool = False
     carry_on: bool = False
     """A job that diverges or runs out of memory ends alone, and the others go on."""

@@ -62,7 +62,8 @@ class RunKey:
 
 def pool(job: Job, result: TrainResult) -> Hashable:
     """Runs that share it may be averaged: one experiment, on the same software and device."""
-    return RunKey.of(job).experiment, result.torch_version, result.build, result.device
+    software = result.torch_version, result.build, result.choices.get("graphs")
+    return RunKey.of(job).experiment, software, result.device
 
 
 class Conditions(NamedTuple):

@@ -77,8 +77,8 @@ class Runner:
         runs = None if self.offline else self.runs
         return Planner(self.budget, self.usd_per_s, runs, lambda run: self.backend.is_live(run))
 
-    def plan(self, series: Sequence[RunRequest]) -> list[Plan]:
-        return self.planner().plan(series)
+    def plan(self, series: Sequence[RunRequest], *, again: bool = False) -> list[Plan]:
+        return self.planner().plan(series, again=again)
 
     def carry_out(self, plans: Sequence[Plan], reporter: Reporter, **options: Any) -> None:
         """See runs through, in one launch, which takes `options` as its fields."""
@@ -149,6 +149,7 @@ class Runner:
             app=first.work.app if isinstance(first.work, Recipe) else "modded-nanogpt",
             environment=shared,
             own_environments=own,
+            exact_gpu=first.seed_is_drawn,
         )
 
     def _rehearse(self, request: RunRequest, reporter: Reporter) -> None:

@@ -97,6 +97,10 @@ class Runs:
         ]
         return sorted(found, key=lambda run: run.result.finished_at)
 
+    def diverged(self) -> list[Job]:
+        unfinished = (run for run in self.all() if not (run.result or run.problem))
+        return [r.job for r in unfinished if r.job and (end := self.ending(r.id)) and end.diverged]
+
     def require_finished(self, run: RunId) -> FinishedRun:
         opened = self.open(run)
         if not (opened.job and isinstance(opened.result, TrainResult)):

@@ -111,7 +111,7 @@ def drift(run: FinishedRun, history: Sequence[FinishedRun]) -> list[str]:
     earlier = [result.final for result in alike if result.build == alike[-1].build]
     final, found = run.result.final, []
     time_s = median(point.train_time_s for point in earlier)
-    if abs(final.train_time_s - time_s) > DRIFT_TIME_SHARE * time_s:
+    if not run.result.stalls and abs(final.train_time_s - time_s) > DRIFT_TIME_SHARE * time_s:
         found.append(f"The time drifted to {final.train_time_s:.1f} s from {time_s:.1f} s.")
     loss = median(point.val_loss for point in earlier)
     if abs(final.val_loss - loss) > DRIFT_LOSS:

@@ -16,13 +16,16 @@ from modal_resources.runner import Runner
 from modal_resources.runs import FinishedRun
 from modal_resources.settings import Settings
 from speedrun_assets.catalog import Catalog
-from speedrun_assets.catalog.toml import Comparison
+from speedrun_assets.catalog.toml import MAX_RUNS_A_SIDE, Comparison
 from speedrun_assets.search.searcher import Searcher
 from training_code.errors import SpeedrunError
 from training_code.recipes.base import Recipe
 from training_code.recipes.script import Script
 from training_code.runs.files import short_hash
 from training_code.runs.jobs import TrainJob
+
+SERIES_SEEDS = 2 * MAX_RUNS_A_SIDE
+"""A comparison's seeds start at a multiple of this."""
 
 
 @dataclass(frozen=True)
@@ -199,6 +202,6 @@ class Selection:
         share_a_machine(pair)
         count = settings.runs if settings.runs > 1 else comparison.runs
         drawn = short_hash([*(request.key.fingerprint for request in pair), count])
-        first = 1000 * (1 + int(drawn, 16) % 10**6)
+        first = SERIES_SEEDS * (1 + int(drawn, 16) % 10**6)
         pair = [replace(side, seed_is_drawn=True, part_of=comparison.name) for side in pair]
         return [replace(pair[i % 2], seed=first + i) for i in range(2 * count)]

@@ -21,7 +21,8 @@ from tests.support.launches import eventually, is_alive, process_named_in
 from tests.support.namespaces import small_disk
 from training_code.data.shards import write_shard
 from training_code.data.spec import EOT
-from training_code.runs import events, layout, speedrun_log
+from training_code.logs import writing
+from training_code.runs import events, layout
 from training_code.runs.results import read_ledger
 
 TESTS = Path(__file__).parent
@@ -176,7 +177,7 @@ def measurements(outcome):
     logged = [
         line for line in (folder / layout.LOG).read_text().splitlines() if line[:5] == "step:"
     ]
-    assert logged == list(filter(None, map(speedrun_log.format_line, measured)))
+    assert logged == list(filter(None, map(writing.format_line, measured)))
     return [(e.kind, e.data["step"], e.data["tokens"], e.data[f"{e.kind}_loss"]) for e in measured]
 
 

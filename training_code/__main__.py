@@ -1,6 +1,7 @@
 """`torchrun -m training_code JOB.json [JOB.json ...]`: run jobs in order, compiling once."""
 
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -20,18 +21,16 @@ _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
 def main(specs: list[str]) -> None:
-    """Without specs it is a warm worker, which trains recipes as its supervisor queues them."""
+    """Without specs it is a warm worker, which takes jobs as its supervisor queues them."""
     if not specs and job_queue.FOLDER not in os.environ:
         raise SpeedrunError("No job was given. Run: torchrun -m training_code JOB.json")
     jobs = [_open(Path(spec).absolute()) for spec in specs]
     if os.environ.get("SPEEDRUN_DEVICE") == "cuda":
         machine.start_cuda()
-    if not jobs:
-        _run_recipes(map(_open, job_queue.specs()))
-    elif all(isinstance(job, ScriptJob) for job, _ in jobs):
-        _run_scripts(jobs)
-    else:
-        _run_recipes(jobs)
+    queue = iter(jobs) if jobs else map(_open, job_queue.specs())
+    if first := next(queue, None):  # scripts and recipes never share a torchrun
+        run = _run_scripts if isinstance(first[0], ScriptJob) else _run_recipes
+        run(itertools.chain([first], queue))
 
 
 def _open(spec: Path) -> tuple[Job, Path]:
@@ -44,9 +43,9 @@ def _open(spec: Path) -> tuple[Job, Path]:
     return job, spec.parents[len(job.run.path.parts)]
 
 
-def _run_scripts(jobs: list[tuple[Job, Path]]) -> None:
+def _run_scripts(jobs: Iterable[tuple[Job, Path]]) -> None:
     """A script sets up its own process group, so these ranks stay out of its way."""
-    from training_code.engine.script_runner import run_script
+    from training_code.scripts.runner import run_script
 
     for job, home in jobs:
         assert isinstance(job, ScriptJob)

@@ -1,6 +1,5 @@
 """The one training loop. It owns the clock, validation, checkpoints, events and the profiler."""
 
-import time
 from collections.abc import Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from training_code.data.guard import DataGuard
 from training_code.engine import checkpoints
+from training_code.engine.clock import Clock
 from training_code.engine.profiling import profiled
 from training_code.engine.runtime import Runtime
 from training_code.engine.stopping import StoppedError, StopVote, signals_request_a_stop
@@ -47,28 +47,6 @@ def warm_up(trainer: Trainer) -> None:
     trainer.load(before)
 
 
-class Clock:
-    """The one clock: every update is on it, and compiling, validating and saving are off it."""
-
-    def __init__(self, runtime: Runtime, elapsed_s: float) -> None:
-        self._runtime, self._banked_s = runtime, elapsed_s
-        self._since: float | None = None
-
-    @property
-    def elapsed_s(self) -> float:
-        """Exact when stopped. While it runs, a GPU may be a little behind this reading."""
-        return self._banked_s + (0.0 if self._since is None else time.perf_counter() - self._since)
-
-    def start(self) -> None:
-        if self._since is None:
-            self._runtime.synchronize()
-            self._since = time.perf_counter()
-
-    def stop(self) -> None:
-        self._runtime.synchronize()
-        self._banked_s, self._since = self.elapsed_s, None
-
-
 class _Training:
     def __init__(self, job: TrainJob, home: Path, runtime: Runtime, writer: RunWriter) -> None:
         self.job, self.recipe, self.home = job, job.recipe, home
@@ -78,7 +56,7 @@ class _Training:
         self.trainer = build_trainer(job.recipe, job.data, home, runtime)
         self.progress = checkpoints.restore(self.trainer, job, home, runtime, writer.emit)
         self.first_step = self.progress.step
-        self.clock = Clock(runtime, self.progress.train_time_s)
+        self.clock = Clock(runtime, self.progress.train_time_s, self.progress.queued_s)
 
     def run(self) -> TrainResult | None:
         self._announce()
@@ -143,7 +121,10 @@ class _Training:
         self.clock.stop()
         self.writer.drain()  # at most one copy of the state waits in memory
         self.check_data()
-        self.progress.train_time_s = self.clock.elapsed_s
+        self.progress.train_time_s, self.progress.queued_s = (
+            self.clock.elapsed_s,
+            self.clock.queued_s,
+        )
         self.progress.peak_memory_mib = self._peak_memory_mib()
         self.writer.checkpoint(self.trainer.state(), replace(self.progress))
         if self.runtime.device.type == "cpu":
@@ -158,7 +139,7 @@ class _Training:
         digest, reloaded_val_loss = self._save_and_reload(self.home / weights)
         if digest is None:
             return None
-        self.writer.finish(peak_memory_mib)
+        stalls = self.writer.finish(peak_memory_mib, self.clock.queued_s)
         return TrainResult(
             files={str(weights): digest},
             device=machine.device_name(self.runtime.device),
@@ -175,6 +156,7 @@ class _Training:
             resumed_from_step=self.first_step or None,
             resume_changes=self.progress.resume_changes,
             builds=self.progress.builds,
+            stalls=stalls,
         )
 
     def _save_and_reload(self, path: Path) -> tuple[Digest | None, float]:
@@ -207,6 +189,9 @@ class _Training:
             self.writer.emit("note", message="Compiling, off the clock. The result is cached.")
 
     def _report(self, kind: str, metrics: Mapping[str, Tensor | float]) -> None:
+        # A repeated step keeps the time that it first had, so the log and the result agree.
+        if (first_s := self.writer.reported_s.get((kind, self.progress.step))) is not None:
+            self.clock.set(first_s)
         self.writer.measure(
             kind,
             metrics,

@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 import modal
@@ -24,6 +25,7 @@ from training_code.retries import wait_out
 from training_code.runs import codec, layout
 from training_code.runs.events import Event
 from training_code.runs.files import slug
+from training_code.runs.jobs import ScriptJob
 from training_code.runs.layout import RunId
 from training_code.runs.results import Ending, Result
 
@@ -72,6 +74,7 @@ class ModalBackend:
             if self._inbox(call).post(launch.jobs[0]):
                 return True
             call.wait(lambda _: None)  # it has just closed, and holds its claims until it ends
+        self._check_scripts(launch)
         with translated(), tempfile.TemporaryDirectory() as scratch:
             call = calls.start(
                 self._shared,
@@ -151,6 +154,24 @@ class ModalBackend:
         if everybodys:
             return reasons | {container.DATA_CACHE: "a cache"}
         return {folder / self._own_folder: reason for folder, reason in reasons.items()}
+
+    def _check_scripts(self, launch: Launch) -> None:
+        """On a CPU: that their files compile, and that their packages are in the image."""
+        scripts = {job.run.asset: job for job in launch.jobs if isinstance(job, ScriptJob)}
+        if not scripts:
+            return
+        argument = codec.dumps(replace(launch, jobs=tuple(scripts.values())))
+        with translated(), tempfile.TemporaryDirectory() as scratch:
+            call = calls.start(
+                self._shared, *functions.for_script_check(launch, Path(scratch)), argument
+            )
+        assert call
+        try:
+            reply = call.wait(lambda _: None)
+        finally:  # an interruption must not leave it running unseen
+            call.stop(grace_s=0)
+        if reply.error:
+            raise SpeedrunError(reply.error)
 
     def _call(self, run: RunId) -> Call | None:
         return calls.holder(self._shared, str(run))

@@ -22,7 +22,7 @@ from modal_resources.cloud.faults import patient
 from modal_resources.cloud.notes import SharedNotes
 from modal_resources.cloud.relay import ModalInbox, Relay
 from modal_resources.cloud.store import ModalStore
-from modal_resources.supervisor import RAY_DASHBOARD_PORT, Node, supervise
+from modal_resources.supervisor import RAY_DASHBOARD_PORT, Node, launchers, supervise
 from training_code.data import hashes, sources
 from training_code.data.spec import Dataset, Need, Source
 from training_code.errors import SpeedrunError, UnavailableError
@@ -74,6 +74,12 @@ def prepare(ticket_id: str, text: str) -> str:
         SharedNotes(),
         ticket_id,
         lambda notes: _prepare(notes, codec.loads(DataRequest, text, "The job")),
+    )
+
+
+def check_scripts(ticket_id: str, text: str) -> str:
+    return answer(
+        SharedNotes(), ticket_id, lambda _: _check_scripts(codec.loads(Launch, text, "The job"))
     )
 
 
@@ -222,6 +228,22 @@ def _prepare(notes: SharedNotes, request: DataRequest) -> str:
     ModalStore(_home(), SharedNotes()).remember_hashes(dataset.hashes)
     SharedNotes().put(request.receipt_key, codec.dumps(DataReceipt(request, dataset)))
     return codec.dumps(dataset)
+
+
+def _check_scripts(launch: Launch) -> str:
+    for job in launch.jobs:
+        check = subprocess.run(
+            [launchers.python_for(launch, job.run), "-P", "-m", "training_code.scripts.check"],
+            input=codec.dumps(job),
+            env=os.environ | {"PYTHONPATH": launchers.python_path(launchers.CODE_ROOT)},
+            capture_output=True,
+            text=True,
+        )
+        if check.returncode:
+            raise SpeedrunError(
+                f"{job.run.asset} cannot start, so no GPU was rented.\n{check.stderr.strip()}"
+            )
+    return ""
 
 
 def _check_gpu(notes: SharedNotes) -> str:

@@ -34,19 +34,31 @@ _OVERHEAD_S = 300
 
 def for_launch(launch: Launch, scratch: Path) -> tuple[modal.App, Function]:
     hardware = launch.hardware
+    name = (GPUS[hardware.device].exactly if launch.exact_gpu else None) or hardware.device
     return _define(
         modal.App(launch.app),
         container.train,
         images.for_launch(launch, scratch),
-        gpu=f"{hardware.device}:{hardware.procs}",
+        gpu=f"{name}:{hardware.procs}",
         shares=hardware.procs,
         nodes=hardware.nodes,
         rdma=GPUS[hardware.device].rdma,
         timeout_s=_backstop_s(launch),
         volumes=layout.VOLUMES,
         secrets=_secrets(launch),
-        env=_wandb_mode()
-        | ({ENVIRONMENTS: images.ENVIRONMENTS} if launch.own_environments else {}),
+        env=_wandb_mode() | _paths(launch),
+    )
+
+
+def for_script_check(launch: Launch, scratch: Path) -> tuple[modal.App, Function]:
+    """In the launch's own image, which is then built and ready."""
+    return _define(
+        modal.App("speedrun-script-check"),
+        container.check_scripts,
+        images.for_launch(launch, scratch),
+        shares=1,
+        timeout_s=_PROBE_TIMEOUT_S,
+        env=_paths(launch),
     )
 
 
@@ -111,6 +123,11 @@ def _secrets(launch: Launch) -> list[modal.Secret]:
             f"Run `modal secret create {name} {listed[name]}=...`."
         )
     return list(found.values())
+
+
+def _paths(launch: Launch) -> dict[str, str]:
+    paths = {ENVIRONMENTS: images.ENVIRONMENTS} if launch.own_environments else {}
+    return paths | ({"CUDA_HOME": images.CUDA_HOME} if launch.environment.cuda else {})
 
 
 def _wandb_mode() -> dict[str, str]:

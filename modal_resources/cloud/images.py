@@ -10,7 +10,8 @@ from training_code.runs.jobs import ScriptJob
 
 PYTHON = "3.12"
 UV = "0.9.18"
-CUDA_IMAGE = "nvidia/cuda:13.0.2-devel-ubuntu24.04"
+CUDA_HOME = "/usr/local/cuda"
+_CLUSTERS_CUDA = "13.0.2"
 RDMA_LIBRARIES = ("libibverbs1", "libibverbs-dev", "libhwloc15", "libnl-route-3-200")
 ENVIRONMENTS = "/environments"
 """Holds a virtual environment for each asset that cannot use the image's own."""
@@ -49,9 +50,12 @@ def for_launch(launch: Launch, scratch: Path) -> modal.Image:
     if shared.dockerfile is not None:
         image = _from_dockerfile(launch, shared.dockerfile, scratch)
     else:
-        image = _cluster() if hardware.nodes > 1 else _single_node()
+        version = shared.cuda or (_CLUSTERS_CUDA if hardware.nodes > 1 else None)
+        image = _with_toolkit(version) if version else _single_node()
     image = _install(image, *shared.extras, *(["ray"] if hardware.launcher == "ray" else []))
-    image = image.uv_pip_install(*shared.packages, uv_version=UV)
+    # As pip does. By default uv would take every package from the first index that has any version.
+    options = [*_indexes(shared), "--index-strategy=unsafe-best-match"] if shared.index_urls else []
+    image = image.uv_pip_install(*shared.packages, extra_options=shlex.join(options), uv_version=UV)
     for asset, environment in sorted(launch.own_environments.items()):
         image = image.run_commands(*virtual_environment(f"{ENVIRONMENTS}/{asset}", environment))
     return _with_code(image)
@@ -75,7 +79,11 @@ def virtual_environment(folder: str, environment: Environment) -> list[str]:
         ("python", "-m", "venv", "--without-pip", folder),
         ("python", "-c", inherit, folder),
         *([(*pip, "--no-deps", *extras)] if extras else []),
-        *([(*pip, "--", *environment.packages)] if environment.packages else []),
+        *(
+            [(*pip, *_indexes(environment), "--", *environment.packages)]
+            if environment.packages
+            else []
+        ),
     ]
     return [shlex.join(command) for command in commands]
 
@@ -85,8 +93,13 @@ def _single_node() -> modal.Image:
     return _install(modal.Image.debian_slim(PYTHON), "supervising", "training")
 
 
-def _cluster() -> modal.Image:
-    cuda = modal.Image.from_registry(CUDA_IMAGE, add_python=PYTHON).entrypoint([])
+def _indexes(environment: Environment) -> list[str]:
+    return [f"--extra-index-url={url}" for url in environment.index_urls]
+
+
+def _with_toolkit(version: str) -> modal.Image:
+    tag = f"nvidia/cuda:{version}-devel-ubuntu24.04"
+    cuda = modal.Image.from_registry(tag, add_python=PYTHON).entrypoint([])
     return _install(cuda.apt_install(*RDMA_LIBRARIES), "supervising", "training")
 
 

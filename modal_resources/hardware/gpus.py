@@ -26,6 +26,8 @@ class Gpu:
     rdma: bool = False
     """Whether Modal's clusters of it have RDMA."""
     billed_as: str | None = None
+    exactly: str | None = None
+    """If Modal may give a faster GPU for this name, the name that rules that out."""
 
 
 GPUS = {
@@ -35,15 +37,17 @@ GPUS = {
         Gpu("L4", 22, 121),
         Gpu("A10", 22, 125, per_node=4),
         Gpu("L40S", 44, 362),
-        Gpu("A100", 40, 312, billed_as="A100-40GB"),  # may run on the 80 GB model
+        Gpu(
+            "A100", 40, 312, billed_as="A100-40GB", exactly="A100-40GB"
+        ),  # may run on the 80 GB model
         Gpu("A100-40GB", 40, 312),
         Gpu("A100-80GB", 80, 312),
         Gpu("RTX-PRO-6000", 95, 500),
-        Gpu("H100", 79, 989, rdma=True),  # may run on an H200
+        Gpu("H100", 79, 989, rdma=True, exactly="H100!"),  # may run on an H200
         Gpu("H100!", 79, 989, rdma=True, billed_as="H100"),  # never does
         Gpu("H200", 140, 989, rdma=True),
         Gpu("B200", 178, 2250, rdma=True),
-        Gpu("B200+", 178, 2250, rdma=True, billed_as="B200"),  # may run on a B300
+        Gpu("B200+", 178, 2250, rdma=True, billed_as="B200", exactly="B200"),  # may run on a B300
         Gpu("B300", 268, 2250, rdma=True),
         Gpu("RTX-4090", 24, 165, per_node=0),  # the ladder's times were published on it
     )

@@ -26,11 +26,18 @@ class Planner:
         self._decider = Decider(runs, is_live) if runs else None
         self.estimator = Estimator(runs)
 
-    def plan(self, series: Sequence[RunRequest], warm: set[str] | None = None) -> list[Plan]:
-        """`warm` holds the shapes that its launch compiles before it. This adds its own."""
+    def plan(
+        self, series: Sequence[RunRequest], warm: set[str] | None = None, *, again: bool = False
+    ) -> list[Plan]:
+        """`warm` holds the shapes that its launch compiles before it. This adds its own.
+
+        `again` plans new takes, as `force` does.
+        """
         settings, decider, plans = self._budget.settings, self._decider, []
         if decider:
-            decisions = decider.decide_series(series, force=settings.force, resume=settings.resume)
+            decisions = decider.decide_series(
+                series, force=settings.force or again, resume=settings.resume
+            )
         else:
             decisions = [Decision("start", RunId(r.asset, r.key.fingerprint)) for r in series]
         warm = set() if warm is None else warm

@@ -96,7 +96,7 @@ class RunRequest:
             "part_of": self.part_of,
         }
         if isinstance(work := self.work, Script):
-            own = ("script", "files", "args", "env", "secrets")
+            own = ("script", "files", "args", "env", "secrets", "val_tokens")
             return ScriptJob(**common, **{name: getattr(work, name) for name in own})
         every = settings.checkpoint_every
         return TrainJob(**common, recipe=work, checkpoint_every=every, continues=continues)
@@ -115,6 +115,8 @@ def resolve(trainable: Trainable, settings: Settings) -> list[RunRequest]:
     model_files = None
     if isinstance(work, PairsRecipe):
         work, model_files = _with_own_model(work, settings)
+    if isinstance(work, Script) and settings.profiler:
+        notes.append(f"--profiler does not apply to {work.name}: a script must profile itself.")
     source = source_for(work, settings)
     if source.problem:
         notes.append(f"The data's version is not known, so no run is matched. {source.problem}")
@@ -148,7 +150,8 @@ def code_version_of(work: Recipe | Script) -> str:
     if isinstance(work, Recipe):
         return code_of(work.kind).version
     parts = [work.script, work.files, work.args, work.packages, work.dockerfile, work.train_shards]
-    return short_hash([*parts, work.env] if work.env else parts)
+    # What came later counts only once it is set, so that adding it moved no run.
+    return short_hash([*parts, *filter(None, (work.env, work.index_urls, work.cuda))])
 
 
 def environment_for(work: Recipe | Script, settings: Settings) -> Environment:
@@ -162,7 +165,12 @@ def environment_for(work: Recipe | Script, settings: Settings) -> Environment:
     except (OSError, UnicodeError) as error:
         raise SpeedrunError(f"Cannot read the dockerfile: {error}. Name a text file.") from None
     if isinstance(work, Script):
-        return Environment(packages=work.packages, dockerfile=dockerfile or work.dockerfile)
+        return Environment(
+            packages=work.packages,
+            index_urls=work.index_urls,
+            cuda=work.cuda,
+            dockerfile=dockerfile or work.dockerfile,
+        )
     return Environment(extras=work.extras, dockerfile=dockerfile)
 
 
@@ -186,19 +194,22 @@ def share_a_machine(series: Sequence[RunRequest]) -> tuple[Environment, dict[str
         return replace(first, extras=tuple(extras)), {}
     if len(set(wanted.values())) == 1:
         return first, {}
-    shared = Environment(dockerfile=first.dockerfile)
-    return shared, {asset: own for asset, own in wanted.items() if own != shared}
+    toolkits = dict.fromkeys(filter(None, (other.cuda for other in wanted.values())))
+    if len(toolkits) > 1:
+        raise SpeedrunError(
+            f"{names} need one image, but ask for CUDA {' and '.join(toolkits)}. Choose one cuda."
+        )
+    shared = Environment(dockerfile=first.dockerfile, cuda=next(iter(toolkits), None))
+    return shared, {asset: own for asset, own in wanted.items() if own.extras or own.packages}
 
 
 def _checked_script(script: Script, settings: Settings) -> Script:
-    if settings.overrides:
-        raise SpeedrunError(f"{script.name} is a script, which has no fields to --set.")
     if settings.target == "modal" and script.minutes is None:
         raise SpeedrunError(
             f"{script.name} needs `minutes` to run on Modal: a script that meets the cap starts "
             f"over, and its cost is lost. Add how long it takes to [scripts.{script.name}]."
         )
-    return script
+    return script.changed(settings.overrides)
 
 
 def _fitted(

@@ -16,6 +16,7 @@ from speedrun_assets.reports import leaderboard, leaderboard_page, markup
 from training_code.errors import SpeedrunError
 from training_code.runs.codec import FORMAT
 from training_code.runs.files import publish, short_hash
+from training_code.runs.jobs import Job
 
 
 def leaderboard_asset(catalog: Catalog) -> dg.AssetsDefinition:
@@ -31,8 +32,8 @@ def leaderboard_asset(catalog: Catalog) -> dg.AssetsDefinition:
         automation_condition=dg.AutomationCondition.any_deps_updated(),
     )
     def materialize(session: AssetSession) -> Iterator[Any]:
-        runs = _results(session)
-        groups = leaderboard.group(runs, catalog.trainables)
+        runs, diverged = _results(session)
+        groups = leaderboard.group(runs, catalog.trainables, diverged)
         pngs = [leaderboard_page.plot(group.entries) for group in groups]
         page = session.runner.settings.home_path / "leaderboard.html"
         publish(page, leaderboard_page.as_html(groups, pngs))
@@ -56,16 +57,18 @@ def leaderboard_asset(catalog: Catalog) -> dg.AssetsDefinition:
     return materialize
 
 
-def _results(session: AssetSession) -> list[FinishedRun]:
-    """From this machine, and from Modal if it is the target or has been."""
-    settings, found = session.runner.settings, session.runner.runs.finished()
+def _results(session: AssetSession) -> tuple[list[FinishedRun], list[Job]]:
+    """And the runs that diverged. From here, and from Modal if it is the target or has been."""
+    settings, here = session.runner.settings, session.runner.runs
+    found, diverged = here.finished(), here.diverged()
     other: Target = "local" if settings.target == "modal" else "modal"
     if other == "local" or (settings.home_path / USED_MODAL).exists():
         try:
-            found += Runner(replace(settings, target=other)).runs.finished()
+            there = Runner(replace(settings, target=other)).runs
+            found, diverged = found + there.finished(), diverged + there.diverged()
         except SpeedrunError as error:
             session.say(f"The results on Modal are left out. {error}", warning=True)
-    return found
+    return found, diverged
 
 
 def _in_words(groups: list[leaderboard.Group]) -> str:
@@ -73,5 +76,7 @@ def _in_words(groups: list[leaderboard.Group]) -> str:
     for group in groups:
         width = max(len(entry.name) for entry in group.entries)
         lines.append(group.title)
-        lines += [f"  {e.name:{width}}  {e.val_loss:.4f}  {e.time_s:,.1f} s" for e in group.entries]
+        for e in group.entries:
+            figures = f"  {e.name:{width}}  {e.val_loss:.4f}  {e.time_s:,.1f} s"
+            lines.append("  ".join([figures, *e.warnings]))
     return "\n".join(lines) or leaderboard_page.EMPTY

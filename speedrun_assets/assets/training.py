@@ -91,6 +91,7 @@ def _in_words(figures: dict[str, Any], metrics: dict[str, float]) -> str:
     speed = f", {figures['tokens_per_s']:,.0f} tokens/s" if figures["tokens_per_s"] else ""
     passes = "" if figures["epochs"] is None else f", {figures['epochs']:.2g} passes"
     cost = f", about ${figures['estimated_cost_usd']:.2f}" if figures["estimated_cost_usd"] else ""
+    stalled = "".join(f"\nnot a time to trust: {stall}" for stall in figures["stalls"])
     reached = f"met at step {figures['target_step']:,}" if figures["target_step"] else "not met"
     target = f"target {figures['target_loss']}: {reached}\n" if figures["target_loss"] else ""
     sample = ""
@@ -98,7 +99,7 @@ def _in_words(figures: dict[str, Any], metrics: dict[str, float]) -> str:
         sample = f"\n{textwrap.fill(' '.join(figures['sample'].split()), _SAMPLE_WIDTH)}\n\n"
     return (
         f"val_loss {loss}{' (reused)' * figures['reused']}\n{target}"
-        f"{figures['steps']:,} steps in {figures['train_time_s']:.1f} s{speed}{cost}\n"
+        f"{figures['steps']:,} steps in {figures['train_time_s']:.1f} s{speed}{cost}{stalled}\n"
         f"{figures['scale']} scale on {figures['data']}{passes}, seed {figures['seed']}\n"
         f"{sample}files: {markup.nearby(figures['run_dir'])}\n"
         f"plot:  {markup.nearby(figures['plot'])}"

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from speedrun_assets.catalog.requirements import check_index, read_requirements
 from training_code.data.spec import SMALL_VOCABS, VOCAB
 from training_code.errors import SpeedrunError, unknown
 from training_code.recipes.base import SPRINT_VOCAB
-from training_code.recipes.script import Script
+from training_code.recipes.script import VARIABLE, Script
 
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_SET_BY_US = ("SPEEDRUN_", "DATA_PATH", "MASTER_", "TORCHELASTIC_")
+_CUDA = re.compile(r"(\d\d\.\d)(\.\d)?")
+_USUAL_CUDA = "13.0.2"
 _MAX_MIB = 16
 """The files travel inside every job's spec."""
 
@@ -30,15 +31,20 @@ class ScriptTable:
     env: dict[str, Any] = field(default_factory=dict)
     secrets: tuple[str, ...] = ()
     packages: tuple[str, ...] = ()
+    requirements: str | None = None
+    index_urls: tuple[str, ...] = ()
+    cuda: Any = False
     dockerfile: str | None = None
     train_shards: int = Script.train_shards
     vocab: int | None = None
     gpu: str | None = None
     minutes: float | None = None
+    val_tokens: int | None = None
+    sweep: dict[str, tuple[Any, ...]] = field(default_factory=dict)
 
     def load(self, name: str, base: Path) -> Script:
-        for key, value in (("train_shards", self.train_shards), ("minutes", self.minutes)):
-            if value is not None and not 0 < value < math.inf:
+        for key in ("train_shards", "minutes", "val_tokens"):
+            if (value := getattr(self, key)) is not None and not 0 < value < math.inf:
                 raise SpeedrunError(f"{key} is {value}. Set it above 0.")
         if self.vocab is not None and not SMALL_VOCABS.start <= self.vocab <= VOCAB:
             raise SpeedrunError(
@@ -50,14 +56,8 @@ class ScriptTable:
                 raise SpeedrunError(
                     f"packages has {package!r}. List each as pip takes it: scipy>=1."
                 )
-        for key, names in (("env", self.env), ("secrets", self.secrets)):
-            if bad := next((name for name in names if not _VARIABLE.fullmatch(name)), None):
-                raise SpeedrunError(f"{key} has {bad!r}. Name a variable, such as WANDB_API_KEY.")
-        for variable, value in self.env.items():
-            if variable.startswith(_SET_BY_US):
-                raise SpeedrunError(f"env.{variable} is set by speedrun itself. Leave it out.")
-            if type(value) not in (str, int, float) or "\0" in str(value):
-                raise SpeedrunError(f"env.{variable} is {value!r:.40}. Give text or a number.")
+        if bad := next((name for name in self.secrets if not VARIABLE.fullmatch(name)), None):
+            raise SpeedrunError(f"secrets has {bad!r}. Name a variable, such as WANDB_API_KEY.")
         try:
             return self._load(name, base / Path(self.folder).expanduser())
         except (OSError, ValueError, RuntimeError) as error:
@@ -83,6 +83,12 @@ class ScriptTable:
         dockerfile = None
         if self.dockerfile is not None:
             dockerfile = _file(folder, "dockerfile", self.dockerfile).read_text("utf-8-sig")
+        packages, indexes = list(self.packages), list(self.index_urls)
+        if self.requirements is not None:
+            listed = read_requirements(_file(folder, "requirements", self.requirements))
+            packages, indexes = listed[0] + packages, listed[1] + indexes
+        for url in indexes:
+            check_index(url)
         return Script(
             name=name,
             description=self.description or f"{self.script}, run unchanged.",
@@ -92,15 +98,27 @@ class ScriptTable:
                 for path in sorted(paths)
             },
             args=self.args,
-            env={name: str(value) for name, value in self.env.items()},
             secrets=self.secrets,
-            packages=self.packages,
+            packages=tuple(packages),
+            index_urls=tuple(dict.fromkeys(indexes)),
+            cuda=self._cuda_version(),
+            val_tokens=self.val_tokens,
             dockerfile=dockerfile,
             train_shards=self.train_shards,
             vocab=self.vocab,
             gpu=self.gpu,
             minutes=self.minutes,
-        )
+        ).changed({f"env.{name}": value for name, value in self.env.items()})
+
+    def _cuda_version(self) -> str | None:
+        """NVIDIA names its images by three numbers."""
+        if self.cuda is False:
+            return None
+        if self.dockerfile is not None:
+            raise SpeedrunError("cuda and dockerfile each choose the image. Keep one.")
+        if not (found := _CUDA.fullmatch(_USUAL_CUDA if self.cuda is True else str(self.cuda))):
+            raise SpeedrunError(f'cuda is {self.cuda!r:.40}. Give true, or a version like "13.1".')
+        return found[1] + (found[2] or ".0")
 
 
 def _file(folder: Path, key: str, name: str) -> Path:

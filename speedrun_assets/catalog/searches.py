@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from modal_resources.planning.request import Trainable
 from speedrun_assets.search.space import Space, parse_space
 from training_code.errors import SpeedrunError, unknown
-from training_code.recipes.experiment import Experiment
+from training_code.recipes.script import Script
 
 MAX_TRIALS = 500
 _MAX_CONFIRM = 100
@@ -28,7 +29,7 @@ class _Terms:
 @dataclass(frozen=True, kw_only=True)
 class Search(_Terms):
     name: str
-    parent: Experiment
+    parent: Trainable
     space: Space
 
 
@@ -37,12 +38,14 @@ class SearchTable(_Terms):
     parent: str
     space: dict[str, Any] = field(default_factory=dict)
 
-    def load(self, name: str, experiments: Mapping[str, Experiment]) -> Search:
+    def load(self, name: str, experiments: Mapping[str, Trainable]) -> Search:
         if self.parent not in experiments:
             raise unknown("parent", self.parent, experiments)
         self._check()
         parent = experiments[self.parent]
-        space = parse_space(self.space, parent.unscaled)
+        if isinstance(parent, Script) and self.goal == "steps":
+            raise SpeedrunError('goal = "steps" is for recipes: a script sets its own length.')
+        space = parse_space(self.space, parent if isinstance(parent, Script) else parent.unscaled)
         seeks = "the fewest steps" if self.goal == "steps" else "the lowest loss"
         description = self.description or f"Seeks {seeks} for {parent.name}."
         terms: dict[str, Any] = {"parent": parent, "space": space, "description": description}

@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 
 from speedrun_assets.catalog.scripts import ScriptTable
 from speedrun_assets.catalog.searches import Search, SearchTable
+from speedrun_assets.compare.rules import Rules
 from speedrun_assets.search.space import dotted
 from training_code.errors import SpeedrunError, unknown
 from training_code.ideas.source import Source
@@ -37,6 +38,7 @@ _DAGSTER_RESERVES = {
 }
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,119}")
 _MAX_SWEEP = 256
+MAX_RUNS_A_SIDE = 500
 
 T = TypeVar("T")
 
@@ -49,6 +51,7 @@ class Comparison:
     candidate: str
     runs: int
     """Of each side."""
+    rules: Rules
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,9 @@ class _ComparisonTable:
     candidate: str
     description: str = ""
     runs: int = 5
+    track: int | None = None
+    same_maths: bool = False
+    metric: str = Rules.metric
 
 
 def load(path: Path, builtin: Mapping[str, Experiment]) -> Workbench:
@@ -97,7 +103,15 @@ def load(path: Path, builtin: Mapping[str, Experiment]) -> Workbench:
         scripts, comparisons, searches = {}, {}, {}
         for name, values in sections["scripts"].items():
             with _within(f"scripts.{name}"):
-                scripts[names.claim(name)] = _table(ScriptTable, values).load(name, path.parent)
+                table = _table(ScriptTable, _with_dotted_sweep(values))
+                script = table.load(name, path.parent)
+                variants = dict(_variants(name, table.sweep))
+                for variant, point in variants.items():
+                    description = f"{name} with {_edits(point)}." if point else script.description
+                    named = dataclasses.replace(script, name=variant, description=description)
+                    scripts[names.claim(variant)] = named.changed(point)
+                if table.sweep:
+                    sweeps[name] = Sweep(tuple(table.sweep), tuple(variants))
         known = {**builtin, **experiments}
         sides = [*(name for name in known if known[name].recipe.language_model), *scripts]
         for name, values in sections["comparisons"].items():
@@ -105,7 +119,9 @@ def load(path: Path, builtin: Mapping[str, Experiment]) -> Workbench:
                 comparisons[names.claim(name)] = _comparison(name, values, sides)
         for name, values in sections["searches"].items():
             with _within(f"searches.{name}"):
-                searches[names.claim(name)] = _table(SearchTable, values).load(name, known)
+                searches[names.claim(name)] = _table(SearchTable, values).load(
+                    name, known | scripts
+                )
     return Workbench(experiments, scripts, comparisons, searches, sweeps)
 
 
@@ -190,7 +206,9 @@ def _experiments(
             raise _orphaned(waiting, known)
         table = waiting.pop(ready)
         with _within(f"recipes.{ready}"):
-            variants = list(_variants(ready, table))
+            for key in table.sweep.keys() & table.set.keys():
+                raise SpeedrunError(f"{key} is in both set and sweep. Keep one.")
+            variants = [(name, table.set | point) for name, point in _variants(ready, table.sweep)]
             for name, changes in variants:
                 known[names.claim(name)] = _derive(name, table, known[table.parent], changes)
         if table.sweep:
@@ -200,13 +218,16 @@ def _experiments(
 
 def _recipe_table(values: dict[str, Any], folder: Path) -> _RecipeTable:
     """With its code and options among the fields that it sets."""
-    if isinstance(values.get("sweep"), dict):
-        values = values | {"sweep": dotted(values["sweep"])}
-    table = _table(_RecipeTable, values)
+    table = _table(_RecipeTable, _with_dotted_sweep(values))
     own: dict[str, Any] = {} if table.options is None else {"options": table.options}
     if table.code is not None:
         own["code"] = encode(Source.read(folder / Path(table.code).expanduser()))
     return dataclasses.replace(table, set=own | dotted(table.set))
+
+
+def _with_dotted_sweep(values: dict[str, Any]) -> dict[str, Any]:
+    sweep = values.get("sweep")
+    return values | {"sweep": dotted(sweep)} if isinstance(sweep, dict) else values
 
 
 def _orphaned(waiting: Mapping[str, _RecipeTable], known: Mapping[str, Experiment]) -> Exception:
@@ -220,21 +241,21 @@ def _orphaned(waiting: Mapping[str, _RecipeTable], known: Mapping[str, Experimen
     )
 
 
-def _variants(name: str, table: _RecipeTable) -> Iterator[tuple[str, dict[str, Any]]]:
+def _variants(
+    name: str, sweep: Mapping[str, tuple[Any, ...]]
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """A name and changes for each combination. Adding a value renames no other asset."""
-    for key, values in table.sweep.items():
-        if key in table.set:
-            raise SpeedrunError(f"{key} is in both set and sweep. Keep one.")
+    for key, values in sweep.items():
         if not values or len(set(map(_spell, values))) < len(values):
             raise SpeedrunError(f"sweep.{key} is empty or repeats a value. List each value once.")
-    if (count := math.prod(map(len, table.sweep.values()))) > _MAX_SWEEP:
+    if (count := math.prod(map(len, sweep.values()))) > _MAX_SWEEP:
         raise SpeedrunError(f"The sweep has {count} combinations. Keep it to {_MAX_SWEEP}.")
-    for values in itertools.product(*table.sweep.values()):
-        point = dict(zip(table.sweep, values, strict=True))
+    for values in itertools.product(*sweep.values()):
+        point = dict(zip(sweep, values, strict=True))
         suffix = "".join(
             f"_{_spell(key.replace('.', ' '))}_{_spell(value)}" for key, value in point.items()
         )
-        yield name + suffix, table.set | point
+        yield name + suffix, point
 
 
 def _spell(value: object) -> str:
@@ -243,16 +264,19 @@ def _spell(value: object) -> str:
     return "_".join(re.findall("[a-z0-9]+", text))
 
 
-def _derive(
-    name: str, table: _RecipeTable, parent: Experiment, changes: dict[str, Any]
-) -> Experiment:
+def _edits(changes: Mapping[str, Any]) -> str:
     shown = dotted(changes)
     if isinstance(shown.get("code"), dict):
         shown["code"] = shown["code"].get("name")
-    edits = ", ".join(f"{key}={value}" for key, value in shown.items()) or "no change"
+    return ", ".join(f"{key}={value}" for key, value in shown.items()) or "no change"
+
+
+def _derive(
+    name: str, table: _RecipeTable, parent: Experiment, changes: dict[str, Any]
+) -> Experiment:
     experiment = Experiment(
         name=name,
-        description=table.description or f"{parent.name} with {edits}.",
+        description=table.description or f"{parent.name} with {_edits(changes)}.",
         group=GROUP,
         recipe=parent.recipe,
         changes=(*parent.changes, changes),
@@ -275,9 +299,12 @@ def _comparison(name: str, values: dict[str, Any], sides: list[str]) -> Comparis
     for key, side in (("baseline", table.baseline), ("candidate", table.candidate)):
         if side not in sides:
             raise unknown(key, side, sides)
-    if table.runs < 2:
-        raise SpeedrunError(f"runs is {table.runs}, which gives no verdict. Set it to 2 or more.")
+    if not 2 <= table.runs <= MAX_RUNS_A_SIDE:
+        raise SpeedrunError(f"runs is {table.runs}. A verdict takes from 2 to {MAX_RUNS_A_SIDE}.")
+    rules = Rules(track=table.track, same_maths=table.same_maths, metric=table.metric.lower())
+    rules.check()
     return Comparison(
+        rules=rules,
         name=name,
         description=table.description or f"Does {table.candidate} beat {table.baseline}?",
         baseline=table.baseline,

@@ -8,6 +8,7 @@ import typer
 from rich.filesize import decimal
 
 from modal_resources import dispatch
+from modal_resources.planning.request import Trainable
 from modal_resources.pruning import Pruner
 from modal_resources.runner import Runner
 from modal_resources.runs import Run
@@ -35,9 +36,10 @@ def ls(
     as_json: JsonOption = False,
 ) -> None:
     """List runs and their results."""
-    runner, trainables = open_runner(target), dict(EXPERIMENTS)
+    runner = open_runner(target)
+    trainables: dict[str, Trainable] = dict(EXPERIMENTS)
     with suppress(SpeedrunError):  # a mistake in speedrun.toml must not hide what has run
-        trainables = Catalog.load().experiments
+        trainables = Catalog.load().trainables
     runs = [run for run in runner.runs.all() if asset in (None, run.id.asset)]
     listed = [listing(run, runner, trainables.get(run.id.asset)) for run in runs]
     if as_json:

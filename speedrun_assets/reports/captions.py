@@ -1,5 +1,6 @@
 """What a run is called and measured against. With changed fields it is not its asset's recipe."""
 
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,13 +8,17 @@ from modal_resources.planning.request import Trainable
 from training_code.errors import SpeedrunError
 from training_code.recipes.base import Recipe, Scale
 from training_code.recipes.experiment import Curve, Experiment
-from training_code.runs.jobs import Job, TrainJob
+from training_code.recipes.script import Script
+from training_code.runs.jobs import Job, ScriptJob, TrainJob
 
 _HARMLESS = {"compile", "precision", "val_every"}
 
 
 def overrides(job: Job, trainable: Trainable | None) -> dict[str, Any]:
     """Where a run's recipe departs from its asset's, as `--set` makes it."""
+    if isinstance(trainable, Script) and isinstance(job, ScriptJob):
+        env = {f"env.{k}": v for k, v in job.env.items() if trainable.env.get(k) != v}
+        return env | ({"args": shlex.join(job.args)} if job.args != trainable.args else {})
     if not (isinstance(trainable, Experiment) and isinstance(job, TrainJob)):
         return {}
     return {name: now for name, (_, now) in difference(job.recipe, trainable, job.scale).items()}

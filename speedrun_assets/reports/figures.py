@@ -47,6 +47,8 @@ def summarize(run: FinishedRun, store: Store) -> dict[str, Any]:
         "build": result.build if isinstance(job, TrainJob) else None,
         "choices": result.choices,
         "fallbacks": list(result.fallbacks),
+        "stalled": bool(result.stalls),
+        "stalls": list(result.stalls),
         "resumed_from_step": result.resumed_from_step,
         "resume_changes": list(result.resume_changes),
         "fingerprint": run.id.fingerprint,
@@ -76,6 +78,7 @@ def record_obstacles(run: FinishedRun) -> list[str]:
         f"reduced to {job.scale} scale": job.scale != "full",
         "not trained on FineWeb": job.data.name != "fineweb",
         "validated on other tokens": recipe and recipe.need().val_tokens - 1 != RECORD_VAL_TOKENS,
+        "stalled": timed and run.result.stalls,
         "profiled": recipe and recipe.always_profiled,
         "resumed": timed
         and (run.result.resumed_from_step is not None or run.result.resume_changes),

@@ -1,20 +1,20 @@
 """Results, grouped so that only like is ranked against like."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 from statistics import fmean
 from typing import Any
 
-from modal_resources.identity import Conditions, pool
+from modal_resources.identity import Conditions, RunKey, pool
 from modal_resources.planning.request import Trainable
 from modal_resources.runs import FinishedRun
 from speedrun_assets.reports import captions
 from speedrun_assets.reports.figures import mfu
 from training_code.recipes.experiment import Experiment, Published
-from training_code.runs.jobs import TrainJob
+from training_code.runs.jobs import Job, TrainJob
 from training_code.runs.results import Point
 
 COLUMNS = (
@@ -39,6 +39,8 @@ class Entry:
     runs: tuple[FinishedRun, ...]
     trainable: Trainable | None
     """None if the asset is no longer declared."""
+    diverged: int = 0
+    """Further seeds of it, which have no result."""
 
     @property
     def latest(self) -> FinishedRun:
@@ -69,7 +71,7 @@ class Entry:
 
     @property
     def time_s(self) -> float:
-        return fmean(run.result.final.train_time_s for run in self.runs)
+        return self._mean_time_s([run.result.final for run in self.runs])
 
     @property
     def finishes(self) -> list[Point]:
@@ -77,7 +79,7 @@ class Entry:
 
         The mean of only the lucky ones would flatter it.
         """
-        if not (target := self.latest.job.target_loss):
+        if self.diverged or not (target := self.latest.job.target_loss):
             return []
         points = [run.result.first_below(target) or run.result.final for run in self.runs]
         met = self.val_loss <= target or all(point.val_loss <= target for point in points)
@@ -85,7 +87,7 @@ class Entry:
 
     @property
     def target_time_s(self) -> float | None:
-        return fmean(point.train_time_s for point in self.finishes) if self.finishes else None
+        return self._mean_time_s(self.finishes) if self.finishes else None
 
     @property
     def target_step(self) -> float | None:
@@ -109,6 +111,18 @@ class Entry:
     def caveat(self) -> str:
         sprint = self.experiment and self.latest.job.scale == "sprint" and self.experiment.sprint
         return sprint.caveat if sprint and self._races else ""
+
+    @property
+    def warnings(self) -> list[str]:
+        stalled, seeds = sum(bool(run.result.stalls) for run in self.runs), len(self.runs)
+        counts = {"diverged": self.diverged, "stalled": stalled}
+        troubles = (f"{n} of {seeds + self.diverged} {what}" for what, n in counts.items() if n)
+        return [*troubles, *self.broken_rules]
+
+    def _mean_time_s(self, points: list[Point]) -> float:
+        """Without the runs that stalled, unless all did."""
+        sound = [p for p, run in zip(points, self.runs, strict=True) if not run.result.stalls]
+        return fmean(point.train_time_s for point in sound or points)
 
     @property
     def _races(self) -> bool:
@@ -146,7 +160,7 @@ class Group:
             f"${cost_usd:.2f}",
             _in_words(published) if published else "",
             entry.caveat,
-            "; ".join(filter(None, (*entry.broken_rules, latest.job.notes))),
+            "; ".join(filter(None, (*entry.warnings, latest.job.notes))),
         )
 
     def _parent(self, entry: Entry) -> Entry | None:
@@ -160,7 +174,9 @@ class Group:
         return max(alike, key=lambda e: e.latest.result.finished_at, default=None)
 
 
-def group(runs: Iterable[FinishedRun], trainables: Mapping[str, Trainable]) -> list[Group]:
+def group(
+    runs: Iterable[FinishedRun], trainables: Mapping[str, Trainable], diverged: Iterable[Job] = ()
+) -> list[Group]:
     """The language models among `runs`, the largest scale first. A search ranks its own."""
     found: dict[Conditions, dict[Any, list[FinishedRun]]] = defaultdict(lambda: defaultdict(list))
     for run in sorted(runs, key=lambda run: run.result.finished_at):
@@ -169,9 +185,12 @@ def group(runs: Iterable[FinishedRun], trainables: Mapping[str, Trainable]) -> l
         if not is_trial and (not isinstance(job, TrainJob) or job.recipe.language_model):
             found[Conditions.of(job, result)][run.id.asset, pool(job, result)].append(run)
 
-    groups = []
+    groups, lost = [], Counter((job.run.asset, RunKey.of(job).experiment) for job in diverged)
     for conditions, same in sorted(found.items()):
-        entries = [Entry(tuple(runs), trainables.get(asset)) for (asset, _), runs in same.items()]
+        entries = [
+            Entry(tuple(runs), trainables.get(asset), lost[asset, runs[0].key.experiment])
+            for (asset, _), runs in same.items()
+        ]
         entries.sort(key=_by_updates if conditions.track == 3 else _by_time)
         job = entries[0].latest.job
         validation = f"{conditions.val_tokens:,}" if conditions.val_tokens else "the script's own"
@@ -184,12 +203,12 @@ def group(runs: Iterable[FinishedRun], trainables: Mapping[str, Trainable]) -> l
 
 
 def _by_time(entry: Entry) -> tuple[float, ...]:
-    return entry.target_time_s or math.inf, entry.val_loss
+    return bool(entry.diverged), entry.target_time_s or math.inf, entry.val_loss
 
 
 def _by_updates(entry: Entry) -> tuple[float, ...]:
     """A larger model or batch would win easily, so what breaks the rules comes last."""
-    return bool(entry.broken_rules), entry.target_step or math.inf, entry.val_loss
+    return bool(entry.diverged or entry.broken_rules), entry.target_step or math.inf, entry.val_loss
 
 
 def _in_words(published: Published) -> str:

@@ -6,7 +6,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_MARKDOWN = re.compile(r"[\\`*_{}\[\]()<>#+!|~&$:@]")
+# Only where it would act, so that a page also reads well as text. GitHub adds emoji and mentions.
+_MARKDOWN = re.compile(
+    r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|<(?! )|&(?=#|\w+;)|(?<!\S)#|^[-+>=]|@(?=\w)"
+    r"|:(?=//|[\w+-]+:)|(?<=www)\."
+)
 
 
 def plain(text: object) -> str:

@@ -14,6 +14,7 @@ from speedrun_assets.search.searcher import Searcher
 from speedrun_assets.search.space import Range
 from speedrun_assets.search.trials import Trial
 from training_code.errors import SpeedrunError
+from training_code.recipes.script import Script
 from training_code.runs.codec import encode
 
 _RESOLUTION = 1e-4
@@ -77,7 +78,10 @@ class SearchReport:
             )
             for v in fields.values()
         )
-        changes = ", ".join(map(" = ".join, zip(fields, values, strict=True)))
+        lines = list(map(" = ".join, zip(fields, values, strict=True)))
+        if isinstance(parent, Script):
+            return "\n".join([f"# in [scripts.{parent.name}]", *lines])
+        changes = ", ".join(lines)
         return f'[recipes.{self.search.name}_best]\nparent = "{parent.name}"\nset = {{ {changes} }}'
 
     def table(self) -> str:

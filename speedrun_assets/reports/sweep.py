@@ -23,7 +23,7 @@ class Variant:
     @classmethod
     def of(cls, series: Sequence[Plan], swept: Sequence[str], runs: Runs) -> "Variant":
         request, ids = series[0].request, [plan.decision.run for plan in series]
-        fields = {name: request.recipe.value(name) for name in swept}
+        fields = {name: request.work.value(name) for name in swept}
         if missing := next((run for run in ids if not runs.open(run).result), None):
             cause = ending.cause if (ending := runs.ending(missing)) else None
             return cls(request.asset, fields, math.inf, (cause or "no result").replace("_", " "))

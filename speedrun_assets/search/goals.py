@@ -12,6 +12,7 @@ from speedrun_assets.catalog.searches import Search
 from speedrun_assets.search.space import Choices, Point, Range, Space
 from speedrun_assets.search.trials import Trial
 from training_code.errors import SpeedrunError
+from training_code.recipes.base import Recipe
 from training_code.recipes.targets import target_loss
 
 _USUAL_SLOPE = 0.08
@@ -117,12 +118,12 @@ class FewestSteps(LowestLoss):
 def goal_of(search: Search, settings: Settings) -> LowestLoss:
     parent = search.parent.resolve(settings.chosen_scale, settings.overrides)
     space = search.space
-    if search.goal == "steps":
+    if search.goal == "steps" and isinstance(parent, Recipe):
         space = {"steps": Range(max(parent.steps // 8, 1), 2 * parent.steps)} | space
     for name in settings.overrides.keys() & search.space.keys():
         raise SpeedrunError(f"{search.name} searches for {name}. Leave out --set {name}.")
     start = {name: parent.value(name) for name in space}
-    if search.goal == "loss":
+    if search.goal == "loss" or not isinstance(parent, Recipe):
         return LowestLoss(space, start, settings.seed)
     scale = settings.chosen_scale
     target = search.target_loss or target_loss(scale, source_for(parent, settings), parent)

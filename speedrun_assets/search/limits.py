@@ -9,6 +9,7 @@ from modal_resources.supervisor.protocol import RESERVE_S
 from speedrun_assets.catalog.searches import Search
 from speedrun_assets.search.trials import Trial
 from training_code.recipes.base import Recipe
+from training_code.recipes.script import Script
 from training_code.runs.jobs import TrainJob
 
 
@@ -21,7 +22,7 @@ class Limits:
     """Still to pay before the next run."""
     guess: Duration
     """For `guessed`. It serves until trials have been timed."""
-    guessed: Recipe
+    guessed: Recipe | Script
 
     @property
     def spent_usd(self) -> float:
@@ -38,12 +39,18 @@ class Limits:
             left["max_cost_usd"] = left_usd / self.usd_per_s - RESERVE_S
         return {key: seconds - self.setup_s for key, seconds in left.items()}
 
-    def seconds(self, recipe: Recipe) -> float:
+    def seconds(self, work: Recipe | Script) -> float:
         """That a warm worker would spend on it."""
         rates, overheads = [], []
         for trial in self.runs:
-            if (run := trial.run) and isinstance(run.job, TrainJob):
-                rates.append(run.result.final.train_time_s / run.job.recipe.flops())
+            if run := trial.run:
+                done = _size(run.job.recipe) if isinstance(run.job, TrainJob) else 1.0
+                rates.append(run.result.final.train_time_s / done)
                 overheads.append(max(trial.ledger.seconds - run.result.final.train_time_s, 0.0))
-        rate = median(rates or [(self.guess.run_s or 0.0) / self.guessed.flops()])
-        return rate * recipe.flops() + median(overheads[1:] or [0.0])  # the first one started up
+        rate = median(rates or [(self.guess.run_s or 0.0) / _size(self.guessed)])
+        return rate * _size(work) + median(overheads[1:] or [0.0])  # the first one started up
+
+
+def _size(work: Recipe | Script) -> float:
+    """A script's trials are taken to be alike."""
+    return work.flops() if isinstance(work, Recipe) else 1.0

@@ -15,6 +15,7 @@ from modal_resources.runner import Runner
 from modal_resources.runs import Run, Runs
 from modal_resources.settings import Settings
 from modal_resources.worker import WarmWorker
+from speedrun_assets.catalog import SHARDS, data_of
 from speedrun_assets.catalog.searches import MAX_TRIALS, Search
 from speedrun_assets.search.goals import goal_of
 from speedrun_assets.search.limits import Limits
@@ -22,8 +23,11 @@ from speedrun_assets.search.space import Point, holds, size_of
 from speedrun_assets.search.trials import Trial
 from training_code.data import sources
 from training_code.errors import SpeedrunError, UnavailableError
+from training_code.recipes.base import Recipe
+from training_code.recipes.experiment import Experiment
+from training_code.recipes.script import Script
 from training_code.runs.codec import encode
-from training_code.runs.jobs import TrainJob
+from training_code.runs.jobs import ScriptJob, TrainJob
 from training_code.runs.layout import RunId
 from training_code.runs.results import Ledger
 
@@ -52,7 +56,7 @@ class Searcher:
         corner = self.corners[0]
         setup_s = 0.0 if self._warm else self._guess.setup_s
         usd_per_s, runs = self._runner.usd_per_s(corner.hardware), self._known.values()
-        return Limits(self.search, runs, usd_per_s, setup_s, self._guess, corner.recipe)
+        return Limits(self.search, runs, usd_per_s, setup_s, self._guess, corner.work)
 
     def confirming(self, point: Point) -> list[Trial]:
         """The runs of its fresh seeds that have ended."""
@@ -73,13 +77,14 @@ class Searcher:
         self._recall(planner)
         first, limits, trials = self.corners[0], self.limits, self.trials_left()
         best = self.goal.best(self.trials)
-        typical_s = fmean(limits.seconds(corner.recipe) for corner in self.corners)
+        typical_s = fmean(limits.seconds(corner.work) for corner in self.corners)
         seconds = trials * typical_s + self._confirming_s(typical_s) if trials else 0.0
         if best and not trials:
-            seconds = sum(limits.seconds(request.recipe) for request in self._to_confirm(best))
+            seconds = sum(limits.seconds(request.work) for request in self._to_confirm(best))
         if not seconds and (best or trials == 0 < len(self.trials)):
             return Plan(first, Decision("reuse", _first_take(first)))
-        reshapes = not set(self.goal.space) <= set(first.recipe.schedule_fields)
+        free = first.work.schedule_fields if isinstance(first.work, Recipe) else ()
+        reshapes = not set(self.goal.space) <= set(free)
         compile_s = self._guess.compile_s * (max(trials, 1) if reshapes else 1)
         seconds += self._guess.start_s + compile_s
         return Plan(
@@ -97,7 +102,7 @@ class Searcher:
         if not self._next_trial():
             return 0
         limits = self.limits
-        typical_s = fmean(limits.seconds(corner.recipe) for corner in self.corners) or 1.0
+        typical_s = fmean(limits.seconds(corner.work) for corner in self.corners) or 1.0
         timed = ((s - self._confirming_s(typical_s)) // typical_s for s in limits.left_s.values())
         counted = min(self.search.trials or MAX_TRIALS, size_of(self.goal.space)) - len(self.trials)
         return max(1, int(min([counted, *timed])))
@@ -115,7 +120,7 @@ class Searcher:
         best = self.goal.best(self.trials)
         for request in self._to_confirm(best) if best else ():
             limits = self.limits
-            if limits.seconds(request.recipe) <= limits.left_s.get("max_cost_usd", math.inf):
+            if limits.seconds(request.work) <= limits.left_s.get("max_cost_usd", math.inf):
                 yield self._train(request, worker)
 
     def _next_trial(self) -> RunRequest | None:
@@ -126,8 +131,8 @@ class Searcher:
             self.ended_by = "space"
             return None
         limits, best = self.limits, self.goal.best(self.trials)
-        trial_s = limits.seconds(request.recipe)
-        winner_s = max(trial_s, limits.seconds(self._request(best.point).recipe) if best else 0.0)
+        trial_s = limits.seconds(request.work)
+        winner_s = max(trial_s, limits.seconds(self._request(best.point).work) if best else 0.0)
         needed_s = trial_s + self._confirming_s(winner_s)
         for key, left_s in limits.left_s.items():
             # Before any trial, a time is a guess, and only money is worth refusing on one.
@@ -169,7 +174,7 @@ class Searcher:
     def _confirming_s(self, winner_s: float) -> float:
         """For a winner that is yet to be found."""
         seeds, start = len(self.fresh_seeds), self.goal.start
-        parent_s = self.limits.seconds(self._request(start).recipe) if seeds else 0.0
+        parent_s = self.limits.seconds(self._request(start).work) if seeds else 0.0
         return seeds * winner_s + (seeds - len(self.confirming(start))) * parent_s
 
     def _too_poor(self, trial_s: float) -> str:
@@ -194,14 +199,16 @@ class Searcher:
         """A fresh seed of the parent's own values is a run of the parent."""
         search, trainable = self.search, self.search.parent
         if seed is None or point != self.goal.start:
-            trainable = replace(trainable, name=search.name, parent=trainable, published=None)
+            if isinstance(trainable, Experiment):
+                trainable = replace(trainable, parent=trainable, published=None)
+            trainable = replace(trainable, name=search.name)
         overrides = self.settings.overrides | encode(point)
         (request,) = resolve(trainable, replace(self.settings, overrides=overrides))
         return replace(request, seed=request.seed if seed is None else seed, part_of=search.name)
 
     def _trainable(self, request: RunRequest) -> RunRequest:
-        if request.recipe.language_model:  # this refuses too little data
-            sources.pass_tokens(request.source, request.recipe.need(), self.settings.data_path)
+        if data_of(request.trainable) == SHARDS:  # this refuses too little data
+            sources.pass_tokens(request.source, request.work.need(), self.settings.data_path)
         return request
 
     def _recall(self, planner: Planner) -> None:
@@ -216,12 +223,17 @@ class Searcher:
 
     def _as_trial(self, run: Run, runs: Runs) -> Trial | None:
         """If it is a run that this search would ask for."""
-        job, goal = run.job, self.goal
-        if not (isinstance(job, TrainJob) and job.recipe.kind == self.search.parent.recipe.kind):
+        job, goal, parent = run.job, self.goal, self.search.parent
+        work: Recipe | Script
+        if isinstance(job, ScriptJob) and isinstance(parent, Script):
+            work = replace(parent, env=job.env, args=job.args)
+        elif isinstance(job, TrainJob) and type(job.recipe) is type(self.corners[0].work):
+            work = job.recipe
+        else:
             return None
         point, own = (
-            {k: job.recipe.value(k) for k in goal.space},
-            job.run.asset == self.search.name,
+            {name: work.value(name) for name in goal.space},
+            run.id.asset == self.search.name,
         )
         seeds = [*self.fresh_seeds, *[self.settings.seed] * own]
         if job.seed not in seeds or not (holds(goal.space, point) if own else point == goal.start):

@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 
 from training_code.errors import SpeedrunError, unknown
 from training_code.recipes.base import Recipe
+from training_code.recipes.script import Script
 from training_code.runs.codec import decode
 
 Point = dict[str, Any]
@@ -93,15 +94,15 @@ def size_of(space: Space) -> float:
 
 
 def dotted(table: Mapping[str, Any]) -> dict[str, Any]:
-    """TOML reads the key `options.beta` as a table within a table."""
-    options = table.get("options")
-    if not isinstance(options, dict):
-        return dict(table)
-    fields = {name: value for name, value in table.items() if name != "options"}
-    return fields | {f"options.{name}": value for name, value in options.items()}
+    """TOML reads the keys `options.beta` and `env.LR` as tables within a table."""
+    flat: dict[str, Any] = {}
+    for name, value in table.items():
+        nested = name in ("options", "env") and isinstance(value, dict)
+        flat |= {f"{name}.{key}": each for key, each in value.items()} if nested else {name: value}
+    return flat
 
 
-def parse_space(table: Mapping[str, Any], recipe: Recipe) -> Space:
+def parse_space(table: Mapping[str, Any], recipe: Recipe | Script) -> Space:
     space: Space = {}
     for name, values in dotted(table).items():
         try:
@@ -112,7 +113,7 @@ def parse_space(table: Mapping[str, Any], recipe: Recipe) -> Space:
     return space
 
 
-def _range(name: str, table: dict[str, Any], recipe: Recipe) -> Range:
+def _range(name: str, table: dict[str, Any], recipe: Recipe | Script) -> Range:
     for key in table.keys() - {"low", "high", "log"}:
         raise unknown("key", key, ("low", "high", "log"))
     ends = [_value(name, table[key], recipe) for key in ("low", "high") if key in table]
@@ -126,7 +127,7 @@ def _range(name: str, table: dict[str, Any], recipe: Recipe) -> Range:
     return Range(low, high, log)
 
 
-def _choices(name: str, listed: object, recipe: Recipe) -> Choices:
+def _choices(name: str, listed: object, recipe: Recipe | Script) -> Choices:
     if not (isinstance(listed, list) and 0 < len(listed) <= _MAX_CHOICES):
         raise SpeedrunError(
             f"Give a list of 1 to {_MAX_CHOICES:,} values, or a range such as "
@@ -137,7 +138,7 @@ def _choices(name: str, listed: object, recipe: Recipe) -> Choices:
     return Choices(tuple(sorted(choices.values))) if choices.ordered else choices
 
 
-def _value(name: str, written: object, recipe: Recipe) -> Any:
+def _value(name: str, written: object, recipe: Recipe | Script) -> Any:
     """As the recipe would hold it. Whether it suits the other fields is for each trial to find."""
     value = recipe.changed({name: written}).value(name)
     if is_number(value) and not (-(2**31) if "." in name else 0) <= value < 2**31:

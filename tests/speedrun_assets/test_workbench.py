@@ -112,7 +112,7 @@ def test_a_recipe_does_not_beat_itself(home):
     )
     assert verdict["baseline"]["mean_val_loss"] != verdict["candidate"]["mean_val_loss"]
 
-    folders = (Path(verdict["dir"], role) for role in ("baseline", "candidate"))
+    folders = (Path(verdict["dir"], name) for name in ("baseline", "this_pr"))
     from_logs = cli.invoke("compare", *folders, "--json", home=home).json
     assert (from_logs["verdict"], from_logs["caveats"]) == ("no_win", [])
     for role in ("baseline", "candidate"):
@@ -153,6 +153,7 @@ def test_a_comparison_interleaves_and_continues_after_an_interruption(home):
 
     by_name = cli.invoke("compare", "bolder", "unigram", "--json", home=home).json
     assert by_name["candidate"] == verdict["candidate"]
+    assert cli.invoke("compare", "duel", "--json", home=home).json.items() <= verdict.items()
     assert by_name["baseline"]["n"] == len(earlier) + 2
     assert "is a script" in cli.invoke("sample", "unigram", home=home).refusal
 

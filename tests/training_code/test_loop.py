@@ -14,8 +14,9 @@ from training_code.engine.runtime import Runtime
 from training_code.errors import SpeedrunError, explain
 from training_code.families import build_trainer
 from training_code.ladder.trainer import TRAINER
+from training_code.logs import reading
 from training_code.recipes import EXPERIMENTS
-from training_code.runs import codec, events, layout, speedrun_log
+from training_code.runs import codec, events, layout
 from training_code.runs.jobs import TrainJob
 from training_code.runs.layout import RunId
 from training_code.verify.harness import write_dataset
@@ -92,7 +93,7 @@ def test_a_run_validates_saves_and_logs(job, home):
     assert result.final.tokens == 12 * 256
     assert saved(home, job) == [6, 9]
     assert not (home / job.run.traces).exists()
-    (log,) = speedrun_log.parse((home / job.run.path / layout.LOG).read_bytes())
+    (log,) = reading.parse((home / job.run.path / layout.LOG).read_bytes())
     assert log.final.val_loss == round(result.final.val_loss, 4)
 
 
@@ -118,7 +119,7 @@ def test_a_crashed_run_resumes_exactly_and_reports_each_step_once(job, home, bef
     assert [p.val_loss for p in result.curve] == [p.val_loss for p in expected.curve]
     assert steps(home, job.run, "train") == list(range(1, 13))
     assert steps(home, job.run, "val") == [0, 4, 8, 12]
-    (log,) = speedrun_log.parse((home / job.run.path / layout.LOG).read_bytes())
+    (log,) = reading.parse((home / job.run.path / layout.LOG).read_bytes())
     assert [line.step for line in log.lines if line.train_loss] == list(range(1, 13))
 
 

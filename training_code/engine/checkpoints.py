@@ -35,6 +35,7 @@ class LoopState:
     curve: tuple[Point, ...] = ()
     resume_changes: tuple[str, ...] = ()
     builds: tuple[str, ...] = ()
+    queued_s: float = 0.0
 
 
 @dataclass(frozen=True)

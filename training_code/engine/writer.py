@@ -16,8 +16,9 @@ from training_code.engine.runtime import Runtime
 from training_code.engine.wandb_tracker import Tracker
 from training_code.errors import DIVERGED, SpeedrunError
 from training_code.families import State
-from training_code.runs import layout, machine, speedrun_log
-from training_code.runs.events import EventWriter
+from training_code.logs import stalls, writing
+from training_code.runs import layout, machine
+from training_code.runs.events import MEASUREMENTS, Event, EventWriter
 from training_code.runs.files import publish
 from training_code.runs.jobs import Job, TrainJob
 
@@ -38,15 +39,18 @@ class RunWriter:
         self._thread = ThreadPoolExecutor(1, "writer")
         self._pending: deque[Future[None]] = deque()
         self._failed = False
+        self.reported_s: dict[tuple[str, int], float] = {}
+        """By kind and step, the clock at each measurement of an earlier attempt."""
         if not self._writes:
             return
         self._run_dir.mkdir(parents=True, exist_ok=True)
         self._events = EventWriter(self._run_dir / layout.EVENTS)
         updates = (event.data["step"] for event in self._events.history if event.kind == "train")
         self.reported_step = max(updates, default=0)
+        self.reported_s = self._clock_readings()
         # The log is made anew from the events, so a crash cannot leave the two at odds.
-        lines = filter(None, map(speedrun_log.format_line, self._events.history))
-        header = log_header(job, runtime.device, runtime.ranks)
+        lines = filter(None, map(writing.format_line, self._events.history))
+        header = log_header(job, runtime.device, runtime.ranks, runtime.compiled)
         publish(self._run_dir / layout.LOG, header + "".join(f"{line}\n" for line in lines))
         if code := job.recipe.own_code:
             publish(self._run_dir / layout.CODE / code.name, code.text)
@@ -59,7 +63,7 @@ class RunWriter:
         """Emit metrics that may still be on the device. One that is not finite ends the run."""
         if self._writes:
             read = _start_reading(metrics)
-            self._submit(lambda: self._write(kind, data | _finite(read(), data["step"])))
+            self._submit(lambda: self._write_if_finite(kind, data, read()))
 
     def checkpoint(self, state: State, progress: checkpoints.LoopState) -> None:
         if not self._writes:
@@ -73,9 +77,17 @@ class RunWriter:
 
         self._submit(write)
 
-    def finish(self, peak_memory_mib: float) -> None:
-        self._submit(lambda: self._append_to_log(speedrun_log.footer(peak_memory_mib)))
+    def finish(self, peak_memory_mib: float, queued_s: float) -> tuple[str, ...]:
+        """On rank 0. Returns why the run's time cannot be trusted, if it cannot."""
         self.drain()
+        clock = {step: seconds for (_, step), seconds in self._clock_readings().items()}
+        found = stalls.in_updates(clock, warmed_up=True)
+        found += stalls.from_sharing(queued_s, clock[max(clock)])
+        for stall in found:
+            self._write("warning", {"message": stalls.warning(stall)})
+            self._append_to_log(f"{writing.STALL}{stall}\n")
+        self._append_to_log(writing.footer(peak_memory_mib))
+        return tuple(found)
 
     def drain(self) -> None:
         """Wait until all is written, and raise whatever went wrong."""
@@ -102,9 +114,25 @@ class RunWriter:
         if self._writes:
             self._pending.append(self._thread.submit(unless_failed))
 
+    def _clock_readings(self) -> dict[tuple[str, int], float]:
+        measured = (event for event in self._events.history if event.kind in MEASUREMENTS)
+        return {(event.kind, event.data["step"]): event.data["train_time_s"] for event in measured}
+
+    def _write_if_finite(self, kind: str, data: dict[str, Any], metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            if not math.isfinite(value):
+                # Whoever reads only the log must not take it for one that was cut short.
+                last = Event(0, 0.0, kind, data | {f"{kind}_loss": math.nan})
+                self._append_to_log(f"{writing.format_line(last)}\n")
+                raise SpeedrunError(
+                    f"{DIVERGED}: {name} is {value} at step {data['step']}. "
+                    "Lower the learning rates, or lengthen the warm-up."
+                )
+        self._write(kind, data | metrics)
+
     def _write(self, kind: str, data: dict[str, Any]) -> None:
         event = self._events.emit(kind, **data)
-        if event and (line := speedrun_log.format_line(event)):
+        if event and (line := writing.format_line(event)):
             self._append_to_log(line + "\n")
 
     def _append_to_log(self, text: str) -> None:
@@ -112,10 +140,10 @@ class RunWriter:
             log.write(text)
 
 
-def log_header(job: Job, device: torch.device, ranks: int) -> str:
+def log_header(job: Job, device: torch.device, ranks: int, compiled: bool | None = None) -> str:
     name, cuda = machine.device_name(device), torch.version.cuda
-    return speedrun_log.header(
-        job, device=name, ranks=ranks, torch_version=torch.__version__, cuda=cuda
+    return writing.header(
+        job, device=name, ranks=ranks, torch_version=torch.__version__, cuda=cuda, compiled=compiled
     )
 
 
@@ -145,13 +173,3 @@ def _start_reading(metrics: Mapping[str, Tensor | float]) -> Callable[[], dict[s
         return {name: float(value) for name, value in copies.items()}
 
     return read
-
-
-def _finite(metrics: dict[str, float], step: int) -> dict[str, float]:
-    for name, value in metrics.items():
-        if not math.isfinite(value):
-            raise SpeedrunError(
-                f"{DIVERGED}: {name} is {value} at step {step}. "
-                "Lower the learning rates, or lengthen the warm-up."
-            )
-    return metrics

@@ -23,7 +23,7 @@ PACKAGE = Path(__file__).parents[1]
 MANIFEST = "runs/manifest.json"
 
 # Whatever else a trainer imports counts, so that a module of the user's own is never missed.
-NOT_NUMERICAL = {"errors", "runs", "engine", "data.guard", "recipes.experiment"}
+NOT_NUMERICAL = {"errors", "runs", "logs", "scripts", "engine", "data.guard", "recipes.experiment"}
 NUMERICAL = {"engine.runtime"}
 
 

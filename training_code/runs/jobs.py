@@ -71,6 +71,8 @@ class ScriptJob(Job):
     env: dict[str, str] = field(default_factory=dict)
     secrets: tuple[str, ...] = ()
     """Names only."""
+    val_tokens: int | None = None
+    """As its table declares."""
 
     @property
     def contents(self) -> dict[str, bytes]:

@@ -7,6 +7,7 @@ import re
 import resource
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,20 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def queued_s(pid: int) -> float:
+    """How long a process's threads have been ready to run without a core. Only Linux tells."""
+    total_ns = 0
+    with suppress(OSError, IndexError):  # a thread may end in the meantime
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            total_ns += int((thread / "schedstat").read_text().split()[1])
+    return total_ns / 1e9
+
+
+def has_cores_of_its_own(device: "torch.device", ranks: int) -> bool:
+    """Whether the cores decide a job's time, and its own ranks need not take turns on them."""
+    return device.type == "cpu" and ranks <= usable_cores()
 
 
 def processor_name() -> str:

@@ -3,6 +3,7 @@
 `result.json` is written last, and only it means success.
 """
 
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -64,6 +65,8 @@ class TrainResult(Result):
     """What differs from the attempt that this one continued: its code, build or hardware."""
     builds: tuple[str, ...] = ()
     """Of the numerical code that made its updates, in order. The first release recorded none."""
+    stalls: tuple[str, ...] = ()
+    """Why its time cannot be trusted."""
     wandb_url: str | None = None
 
     @property
@@ -99,6 +102,11 @@ class Ending:
     message: str
     cause: Literal["diverged", "out_of_memory"] | None = None
     """A fault of this run's own recipe, which says nothing about the others of its launch."""
+
+    @property
+    def diverged(self) -> bool:
+        """0.1.0 recorded no cause."""
+        return self.cause == "diverged" or bool(re.search(r"^\S+ diverged\b", self.message))
 
 
 @dataclass(frozen=True)

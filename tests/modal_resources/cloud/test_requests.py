@@ -114,7 +114,7 @@ def test_the_code_is_mounted_and_so_rebuilds_no_image(modal_cloud, request_for):
 
 def test_the_supplied_dockerfile_installs_what_the_default_image_does(request_for):
     call = request_for(environment=Environment(dockerfile=DOCKERFILE.read_text()))
-    base, rdma = f"FROM {images.CUDA_IMAGE}", " ".join(images.RDMA_LIBRARIES)
+    base, rdma = "FROM nvidia/cuda:13.0.2-devel-ubuntu24.04", " ".join(images.RDMA_LIBRARIES)
     direct = [p for p in images.pins("training") if re.match("numpy|safetensors|torch|wandb", p)]
     assert_steps(call, base, rdma, " ".join(direct), " ".join(images.pins("supervising")))
 

@@ -9,12 +9,15 @@ from pathlib import Path
 import pytest
 
 from modal_resources.local import LocalStore
-from modal_resources.runs import Runs
-from speedrun_assets.compare.sides import side_of_logs, side_of_runs
+from modal_resources.runs import Run, Runs
+from speedrun_assets.catalog import Catalog
+from speedrun_assets.compare.log_files import side_of_logs
+from speedrun_assets.compare.stored_runs import StoredSides
 from tests.support.cli import invoke
 from tests.support.language_jobs import write_shards
 from tests.support.modal_server import modal_cloud  # noqa: F401
-from training_code.runs import codec, layout, speedrun_log
+from training_code.logs import reading, writing
+from training_code.runs import codec, layout
 from training_code.runs.layout import RunId
 from training_code.runs.results import Attempt, Ledger
 
@@ -151,17 +154,18 @@ def test_a_trial_gets_one_cheap_gpu_and_so_does_its_rival(fork, table, flags, ha
 
 def test_a_log_of_the_first_release_is_handed_in_without_its_other_files(tmp_path):
     home = shutil.copytree(Path(__file__).parents[2] / "fixtures" / "first_release", tmp_path / "h")
-    (run,) = Runs(store := LocalStore(home)).finished("report")
+    (run,) = (runs := Runs(LocalStore(home))).finished("report")
     files = run.job.files | {"secrets.yaml": base64.b64encode(b"password: hunter2").decode()}
-    path, rule = home / run.id.path / layout.LOG, f"{speedrun_log.RULE}\n"
+    path, rule = home / run.id.path / layout.LOG, f"{writing.RULE}\n"
     path.write_text(
         path.read_text().replace(rule, f"{rule}# secrets.yaml\npassword: hunter2\n{rule}", 1)
     )
 
-    side = side_of_runs("report", [replace(run, job=replace(run.job, files=files))], store)
+    leaky = Run(run.id, replace(run.job, files=files), run.result)
+    side = StoredSides(runs, Catalog.load(tmp_path)).of("report", [leaky])
     handed_in = side.logs[run.id.name]()
     codec.write(path.with_name(layout.JOB), replace(run.job, files=files))
     assert side_of_logs(path).logs[layout.LOG]() == handed_in
     assert b"hunter2" not in handed_in
     assert b"# secrets.yaml (SHA-256" in handed_in
-    assert speedrun_log.parse(handed_in)[0].final.val_loss == 4.8
+    assert reading.parse(handed_in)[0].final.val_loss == 4.8

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from speedrun_assets.compare.judge import judge
+from speedrun_assets.compare.rules import Rules
 from speedrun_assets.compare.sides import Outcome, Side
-from speedrun_assets.compare.verdict import judge
-from training_code.runs.speedrun_log import Setup
+from training_code.logs.writing import Setup
 
 FULL = Setup(
     hardware="8 x H100",
@@ -135,6 +136,43 @@ def test_different_conditions_are_not_comparable(field, words):
     assert f"the {words} differs" in verdict.summary
 
 
+@pytest.mark.parametrize(
+    ("tokens", "verdict", "said"),
+    [
+        (513, "win", ""),
+        (9, "not_comparable", "validation tokens differs (512 and 8)"),
+        (None, "not_comparable", "declare that as val_tokens"),
+    ],
+)
+def test_a_script_wins_only_on_the_same_validation(tokens, verdict, said):
+    recipe, script = (replace(TINY, val_tokens=count) for count in (513, tokens))
+    found = judge(side(GOOD, SLOW, recipe), side(LOWER, FAST, script))
+    assert found.verdict == verdict and said in found.text()
+
+
+def test_compiled_and_uncompiled_times_are_not_pooled():
+    compiled, plain = (side(GOOD, FAST, replace(FULL, compiled=c)) for c in (True, False))
+    mixed = replace(plain, outcomes=compiled.outcomes[:2] + plain.outcomes[2:])
+    assert judge(side(GOOD, SLOW), mixed).verdict == "not_comparable"
+    assert "Compiled runs meet uncompiled ones" in judge(plain, compiled).text()
+
+
+def test_the_same_maths_needs_only_to_be_faster():
+    above = side([x + 0.01 for x in GOOD], FAST)
+    waived = judge(side(GOOD, SLOW), above, Rules(same_maths=True))
+    assert waived.verdict == "win" and "waived" in waived.summary
+    assert waived.caveats == ("The candidate's loss is 0.0100 higher. Is the maths the same?",)
+    assert judge(side(GOOD, FAST), above, Rules(same_maths=True)).verdict == "no_win"
+
+
+def test_track_2_has_its_own_target_and_is_recognized():
+    old, near, far = ([x - below for x in GOOD] for below in (0.36, 0.36, 0.33))
+    assert judge(side(old, SLOW), side(near, FAST), Rules(track=2)).verdict == "win"
+    assert judge(side(old, SLOW), side(far, FAST), Rules(track=2)).verdict == "no_win"
+    unasked = judge(side(old, SLOW), side(far, FAST))
+    assert unasked.verdict == "not_comparable" and "--track 2" in unasked.caveats[0]
+
+
 def test_unstated_conditions_are_compared_with_a_caveat():
     verdict = judge(side(GOOD, SLOW), side(GOOD, FAST, Setup(torch_version="2.13.0")))
     assert verdict.verdict == "win"
@@ -154,11 +192,12 @@ def test_takes_of_one_seed_are_no_further_evidence_about_the_loss():
     assert judge(side(GOOD, SLOW), side(GOOD, FAST, seeds=[7] * 4)).verdict == "too_few_runs"
 
 
-def test_identical_values_give_numbers_and_a_caveat():
+def test_runs_that_ignore_the_seed_are_one_piece_of_evidence():
     same = side([3.28] * 3, [80] * 3)
     verdict = judge(same, same)
-    assert (verdict.verdict, verdict.p_faster, verdict.candidate.p_target) == ("no_win", 0.5, 0.5)
-    assert "same loss" in verdict.caveats[0]
+    assert (verdict.verdict, verdict.candidate.p_target) == ("too_few_runs", None)
+    assert "same loss" in verdict.caveats[0] and "SPEEDRUN_SEED" in verdict.summary
+    assert judge(same, same, Rules(same_maths=True)).p_faster == 0.5
 
 
 @pytest.mark.parametrize("loss", [float("nan"), float("inf")])
@@ -171,4 +210,4 @@ def test_a_diverged_run_is_not_dropped(loss):
 
 
 def test_names_stay_text_in_markdown():
-    assert r"| a\|b \<i\> | 4 | 3.2772 ± 0.0003 |" in judge(*[side(GOOD, SLOW)] * 2).markdown()
+    assert r"| a\|b \<i> | 4 | 3.2772 ± 0.0003 |" in judge(*[side(GOOD, SLOW)] * 2).markdown()

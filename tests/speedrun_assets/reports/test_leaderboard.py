@@ -8,9 +8,10 @@ from markdown_it import MarkdownIt
 from modal_resources.home import USED_MODAL
 from speedrun_assets.reports import leaderboard, leaderboard_page, markup
 from tests.support.cli import invoke
-from tests.support.homes import finished, open_runner
+from tests.support.homes import finished, interrupted, open_runner
 from training_code.recipes import EXPERIMENTS
-from training_code.runs import layout
+from training_code.runs import codec, layout
+from training_code.runs.results import Ending
 
 pytestmark = pytest.mark.usefixtures("no_hub")
 
@@ -41,6 +42,20 @@ def test_results_are_ranked_only_within_one_scale_data_and_hardware(home):
     assert (first["loss vs parent"], first["time vs parent"]) == ("-0.7500", "+20%")
     assert second["asset"] == "tyler_step_2"
     assert (third["asset"], third["loss vs parent"]) == ("tyler_step_3 (adam_lr=0.5)", "")
+
+
+def test_an_entry_with_a_diverged_seed_comes_last_and_a_stalled_time_is_left_out(home):
+    lucky, lost = finished(home, losses={0: 11, 8: 5.0}), interrupted(home, seed=1, step=None)
+    codec.write(home / lost.run.path / layout.ENDING, Ending("failed", "NaN.", "diverged"))
+    stalled = finished(home, "tyler_step_2", seed=1, time_s=99.0, result={"stalls": ("a pause",)})
+    runs = [lucky, finished(home, "tyler_step_2"), stalled]
+
+    (group,) = leaderboard.group(runs, EXPERIMENTS, open_runner(home).runs.diverged())
+
+    assert [(row["asset"], row["time"], row["notes"]) for row in rows(group)] == [
+        ("tyler_step_2", "10.0 s", "1 of 2 stalled"),
+        ("tyler_step_3", "10.0 s", "1 of 2 diverged"),
+    ]
 
 
 def test_losses_on_other_validation_tokens_are_not_ranked_together(home):

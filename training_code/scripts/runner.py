@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,18 +20,18 @@ import torch
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from training_code.data.guard import DataGuard
-from training_code.engine import script_environment
 from training_code.engine.loopback import host_store
 from training_code.engine.writer import log_header
-from training_code.errors import SpeedrunError
-from training_code.runs import layout, machine, speedrun_log
+from training_code.errors import DIVERGED, SpeedrunError
+from training_code.logs import reading, stalls, writing
+from training_code.runs import layout, machine
 from training_code.runs.events import EventWriter
 from training_code.runs.files import Digest, publish
 from training_code.runs.jobs import ScriptJob
 from training_code.runs.results import Point, TrainResult, read_ledger
+from training_code.scripts.environment import inherited
 
 _SHARDS = Path("data", "fineweb10B")
-_OWN_LOGS = "logs"
 _POLL_S = 0.25
 # Ranks wait for a script of any length. If one of them fails, the launcher ends the others.
 _PATIENCE = timedelta(days=7)
@@ -48,7 +49,7 @@ def run_script(job: ScriptJob, home: Path) -> TrainResult | None:
     links = _shard_links(job, home, folder) if ranks.rank == ranks.first_on_node else {}
     ranks.take_from(ranks.first_on_node, "folder", lambda: _fill(folder, job, links))
     environment = {
-        **script_environment.inherited(job.secrets),
+        **inherited(job.secrets),
         **job.env,
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "MASTER_PORT": ranks.take_from(0, "port", lambda: store and store.port),
@@ -59,10 +60,10 @@ def run_script(job: ScriptJob, home: Path) -> TrainResult | None:
     try:
         _run(job, folder, environment, report.add if report else None)
     finally:
-        if report and (folder / _OWN_LOGS).is_dir():
-            kept = home / job.run.path / _OWN_LOGS
+        if report and (folder / layout.OWN_LOGS).is_dir():
+            kept = home / job.run.path / layout.OWN_LOGS
             shutil.rmtree(kept, ignore_errors=True)
-            shutil.copytree(folder / _OWN_LOGS, kept, ignore_dangling_symlinks=True)
+            shutil.copytree(folder / layout.OWN_LOGS, kept, ignore_dangling_symlinks=True)
     ranks.wait_for_all()
     for link in filter(Path.is_symlink, links):  # they lead nowhere once the folder is downloaded
         link.unlink()
@@ -117,7 +118,10 @@ def _fill(folder: Path, job: ScriptJob, links: dict[Path, Path]) -> None:
 
 
 def _run(
-    job: ScriptJob, folder: Path, environment: dict[str, str], hear: Callable[[str], None] | None
+    job: ScriptJob,
+    folder: Path,
+    environment: dict[str, str],
+    hear: Callable[[str, int], None] | None,
 ) -> None:
     command = [sys.executable, "-u", job.script, *job.args]
     complaints: deque[str] = deque(maxlen=6)
@@ -140,7 +144,7 @@ def _run(
                 if text := printed.read(ended) + errors:
                     print(text, end="", flush=True)
                     if hear:
-                        hear(text)
+                        hear(text, child.pid)
         finally:
             child.kill()
     if code := child.returncode:
@@ -172,26 +176,30 @@ class _Report:
         self._job, self._run_dir, self._ranks = job, home / job.run.path, ranks
         on_gpu = os.environ.get("SPEEDRUN_DEVICE") != "cpu" and torch.cuda.is_available()
         self._device = torch.device("cuda:0" if on_gpu else "cpu")
-        self._previous: speedrun_log.Line | None = None
+        self._previous: reading.Line | None = None
+        self._queued: list[tuple[float, float]] = []
         self._data_guard = DataGuard(job.data, home)
         header = log_header(job, self._device, ranks)
-        publish(self._run_dir / layout.LOG, speedrun_log.listing(job.contents) + header)
+        publish(self._run_dir / layout.LOG, writing.listing(job.contents) + header)
         self._events = EventWriter(self._run_dir / layout.EVENTS)
         again = any(event.kind == "start" for event in self._events.history)
         verb = "A script cannot resume, so starting over with" if again else "Starting"
         self._events.start_over(f"{verb} {job.script} on {job.hardware}.")
 
-    def add(self, text: str) -> None:
+    def add(self, text: str, pid: int) -> None:
         with (self._run_dir / layout.LOG).open("a", encoding="utf-8") as log:
             log.write(text)
-        for line in filter(None, map(speedrun_log.parse_line, text.splitlines())):
-            if self._previous and speedrun_log.starts_over(self._previous, line):
+        lines = filter(None, map(reading.parse_line, text.splitlines()))
+        for line in (line for line in lines if line.train_time_s is not None):
+            if self._previous and reading.starts_over(self._previous, line):
                 self._events.start_over("The script counts its steps anew. Its last run counts.")
             if line != self._previous:
                 self._emit(line)
             self._previous = line
+        if self._previous and self._previous.step and (queued_s := machine.queued_s(pid)):
+            self._queued.append((time.monotonic(), queued_s))
 
-    def _emit(self, line: speedrun_log.Line) -> None:
+    def _emit(self, line: reading.Line) -> None:
         at = {"step": line.step, "steps": line.steps, "train_time_s": line.train_time_s}
         if line.val_loss is None:
             finite = line.train_loss is not None and math.isfinite(line.train_loss)
@@ -202,25 +210,32 @@ class _Report:
             self._events.emit("val", **at, tokens=None, val_loss=line.val_loss)
         else:
             raise SpeedrunError(
-                f"{self._job.script} diverged: val_loss is {line.val_loss} at step {line.step}. "
-                "Lower its learning rates, or lengthen its warm-up."
+                f"{DIVERGED}: val_loss is {line.val_loss} at step {line.step}. "
+                f"Lower {self._job.script}'s learning rates, or lengthen its warm-up."
             )
 
     def result(self) -> TrainResult:
         self._data_guard.check()
         path = self._run_dir / layout.LOG
-        runs = speedrun_log.parse(path.read_bytes(), path)
-        log = next((run for run in reversed(runs) if run.lines), speedrun_log.Log())
-        if log.final is None:
+        runs = reading.parse(path.read_bytes(), path)
+        log = next((run for run in reversed(runs) if run.lines), reading.Log())
+        if log.final is None or log.final.train_time_s is None:
             raise SpeedrunError(
                 f"{self._job.script} printed no final loss. On rank 0, make its last step print "
                 "a line like `step:20/20 val_loss:3.2791 train_time:77933ms`."
             )
         curve = {
-            line.step: Point(line.step, None, line.train_time_s, line.val_loss)
+            line.step: Point(line.step, None, line.train_time_s or 0.0, line.val_loss)
             for line in log.lines
             if line.val_loss is not None
         }
+        found = log.stalls
+        if self._queued and machine.has_cores_of_its_own(self._device, self._ranks):
+            (began, before_s), (ended, after_s) = self._queued[0], self._queued[-1]
+            found += stalls.from_sharing(after_s - before_s, ended - began)
+        for stall in found:
+            self._events.emit("warning", message=stalls.warning(stall))
+            self.add(f"{writing.STALL}{stall}\n", 0)
         return TrainResult(
             files={str(self._job.run.path / layout.LOG): Digest.of(path)},
             device=machine.device_name(self._device),
@@ -229,4 +244,5 @@ class _Report:
             estimated_cost_usd=read_ledger(self._run_dir).spent_usd,
             curve=tuple(curve.values()),
             peak_memory_mib=log.peak_memory_mib,
+            stalls=tuple(found),
         )

@@ -9,11 +9,12 @@ import torch.distributed as dist
 
 from training_code.data.shards import write_shard
 from training_code.data.spec import Dataset
-from training_code.engine.script_runner import run_script
 from training_code.errors import SpeedrunError
-from training_code.runs import codec, events, layout, speedrun_log
+from training_code.logs import reading
+from training_code.runs import codec, events, layout
 from training_code.runs.jobs import ScriptJob
 from training_code.runs.results import Result
+from training_code.scripts.runner import run_script
 
 UNIGRAM = (Path(__file__).parents[2] / "support" / "train_unigram.py").read_text()
 FINAL = "print('step:2/2 val_loss:3.5 train_time:20ms')"
@@ -98,7 +99,7 @@ def test_a_scripts_lines_become_events_a_log_and_a_result(home, make_job, run):
     text = (run_dir / layout.LOG).read_text()
     assert text.startswith(f"# train.py\n{UNIGRAM}")
     assert "x = 1" in text and "binary" not in text
-    [log] = speedrun_log.parse(text.encode())
+    [log] = reading.parse(text.encode())
     assert (log.final.val_loss, log.setup.seed, log.setup.scale) == (losses[2], 3, "smoke")
     assert all(digest.matches(home / path) for path, digest in result.files.items())
     assert text.endswith((run_dir / "logs/run.txt").read_text())
@@ -154,7 +155,7 @@ def test_a_second_attempt_reports_every_step_anew(home, make_job, run):
     job = make_job(opening.format(8.0) + FINAL)
     assert [point.val_loss for point in run(job).curve] == [8.0, 3.5]
     assert story(home, job)[2:] == [("start", 0, None), ("val", 0, 8.0), ("val", 2, 3.5)]
-    assert len(speedrun_log.parse((home / job.run.path / layout.LOG).read_bytes())) == 1
+    assert len(reading.parse((home / job.run.path / layout.LOG).read_bytes())) == 1
 
 
 def test_every_attempts_files_are_kept_and_none_is_seen_by_the_next(home, make_job, run):
