@@ -11,6 +11,8 @@ from speedrun_assets import checks, environment
 from speedrun_assets.catalog import Catalog
 from speedrun_assets.reports.captions import overrides
 from speedrun_assets.reports.figures import summarize
+from training_code.errors import SpeedrunError
+from training_code.recipes import EXPERIMENTS
 from training_code.runs.codec import encode
 from training_code.runs.jobs import TraceJob, TrainJob
 from training_code.runs.results import TrainResult
@@ -34,7 +36,7 @@ def results(home: Folder | None = None, target: str | None = None) -> "pd.DataFr
     """
     import pandas as pd
 
-    runner, trainables, rows = _open(home, target), Catalog.load().trainables, []
+    runner, trainables, rows = _open(home, target), known_trainables(), []
     for run in runner.runs.all():
         if isinstance(run.job, TraceJob):
             continue
@@ -43,6 +45,7 @@ def results(home: Folder | None = None, target: str | None = None) -> "pd.DataFr
         if run.job and isinstance(run.result, TrainResult):
             finished = FinishedRun(run.id, run.job, run.result)
             row |= checks.verdicts(finished, trainable, runner.runs)
+        row["step"] = row.get("steps") if row["status"] == "finished" else row.pop("steps", None)
         recipe = row.pop("recipe", None) or {}
         rows.append(row | {name: value for name, value in recipe.items() if name not in row})
     columns = dict.fromkeys([*_OF_EVERY_ROW, *(name for row in rows for name in row)])
@@ -88,6 +91,15 @@ def listing(run: Run, runner: Runner, trainable: Trainable | None) -> dict[str, 
     )
     step, error = runner.runs.checkpoint_step(run.id), ending.message if ending else None
     return figures | {"status": status, "steps": step or None, "error": error}
+
+
+def known_trainables() -> dict[str, Trainable]:
+    """A search's trials are told from its parent. A mistake in the file hides no run."""
+    try:
+        catalog = Catalog.load()
+    except SpeedrunError:
+        return dict(EXPERIMENTS)
+    return catalog.trainables | {name: s.parent for name, s in catalog.searches.items()}
 
 
 def _open(home: Folder | None, target: str | None) -> Runner:

@@ -10,6 +10,7 @@ import torch
 from tests.support import modded
 from tests.support.ladder import TRACK_3, track_3_failures
 from training_code.engine.runtime import Runtime
+from training_code.ops.emulation import EmulatedBfloat16
 from training_code.verify.parity import CASES, run_case
 
 FOLDER = Path(os.environ.get("PARITY_CASES") or CASES)
@@ -49,7 +50,7 @@ def test_track_3_on_two_ranks(tmp_path):
 
 def test_track_3_in_mixed_precision(tmp_path):
     bound = json.loads(TRACK_3.read_text())["tolerance"]["mixed_precision_loss_abs"]
-    with modded.QuickBfloat16():
+    with EmulatedBfloat16():
         deviations = run_case(TRACK_3, tmp_path, Runtime(device=CPU, dtype=torch.bfloat16))
     errors = [deviation.error for deviation in deviations if "loss" in deviation.name]
     assert len(errors) == 12 and 1e-4 < max(errors) <= bound
@@ -57,7 +58,7 @@ def test_track_3_in_mixed_precision(tmp_path):
 
 @pytest.mark.soak
 def test_the_record_in_mixed_precision(tmp_path):
-    with modded.QuickBfloat16():
+    with EmulatedBfloat16():
         assert modded.parity_failures(tmp_path, Runtime(device=CPU, dtype=torch.bfloat16)) == []
 
 

@@ -31,6 +31,10 @@ class Alternative:
         return sum(plan.compile_s for plan in self.plans) / (self.seconds or 1.0)
 
     @property
+    def refused(self) -> bool:
+        return any(plan.refusal for plan in self.plans)
+
+    @property
     def runs_begun(self) -> int:
         return sum(plan.decision.action != "start" for plan in self.plans)
 
@@ -60,9 +64,10 @@ def alternatives(settings: Settings, plan: Callable[[str], Sequence[Plan]]) -> l
     def rank(each: Alternative) -> tuple[float, ...]:
         cost, time = each.cost_usd, round(each.seconds)
         order = (cost, time) if criterion(settings) == "cheapest" else (time, cost)
-        return (-each.runs_begun, each.seconds > settings.timeout_s, *order)
+        return (-each.runs_begun, each.refused, each.seconds > settings.timeout_s, *order)
 
-    return sorted(found, key=rank)
+    best, *others = sorted(found, key=rank)
+    return [best, *(each for each in others if not each.refused)]
 
 
 def _machines(settings: Settings) -> Iterator[str]:

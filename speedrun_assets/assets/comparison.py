@@ -21,6 +21,7 @@ from speedrun_assets.reports import markup
 from training_code.runs.files import short_hash
 from training_code.runs.jobs import TrainJob
 from training_code.runs.layout import RunId
+from training_code.runs.results import TrainResult
 
 
 def comparison_asset(comparison: Comparison, catalog: Catalog) -> dg.AssetsDefinition:
@@ -86,8 +87,8 @@ def _repeat_stalled(
             if run.id.take > 1
             else None
         )
-        paid_twice = runner.usd_per_s(run.hardware) and getattr(before, "stalls", ())
-        if run.result.stalls and not paid_twice:
+        is_a_repeat = isinstance(before, TrainResult) and before.stalls
+        if run.result.stalls and not (is_a_repeat and runner.usd_per_s(run.hardware)):
             session.say(f"Repeating {run.id}, because {run.result.stalls[0]}.", warning=True)
             due[run.id] = plan.request
     if not due:

@@ -20,7 +20,7 @@ def read_requirements(path: Path, depth: int = 0) -> tuple[list[str], list[str]]
     content = path.read_bytes()
     utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>`
     text = content.decode("utf-16" if utf16 else "utf-8-sig")
-    packages, indexes = [], []
+    packages, indexes = list[str](), list[str]()
     for written in re.sub(r"\\\r?\n", " ", text).splitlines():
         line = re.sub(r"(^|\s)#.*|\s--hash[= ]\S+", "", written).strip()
         if (option := _OPTION.fullmatch(line)) and option[1] in ("-r", "--requirement"):

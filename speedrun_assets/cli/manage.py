@@ -8,7 +8,6 @@ import typer
 from rich.filesize import decimal
 
 from modal_resources import dispatch
-from modal_resources.planning.request import Trainable
 from modal_resources.pruning import Pruner
 from modal_resources.runner import Runner
 from modal_resources.runs import Run
@@ -16,11 +15,10 @@ from speedrun_assets.catalog import Catalog
 from speedrun_assets.cli import output
 from speedrun_assets.cli.options import JsonOption, TargetOption, open_runner
 from speedrun_assets.cli.terminal import Terminal
-from speedrun_assets.listing import listing
+from speedrun_assets.listing import known_trainables, listing
 from speedrun_assets.names import expand
 from speedrun_assets.reports.captions import caption
 from training_code.errors import SpeedrunError
-from training_code.recipes import EXPERIMENTS
 from training_code.runs.layout import RunId
 
 RunArgument = Annotated[
@@ -31,16 +29,18 @@ AllOption = Annotated[bool, typer.Option("--all", help="Other people's too.")]
 
 
 def ls(
-    asset: Annotated[str | None, typer.Argument(help="List only this asset's runs.")] = None,
+    asset: Annotated[
+        str | None, typer.Argument(help="List only the runs of this asset or sweep.")
+    ] = None,
     target: TargetOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List runs and their results."""
-    runner = open_runner(target)
-    trainables: dict[str, Trainable] = dict(EXPERIMENTS)
-    with suppress(SpeedrunError):  # a mistake in speedrun.toml must not hide what has run
-        trainables = Catalog.load().trainables
-    runs = [run for run in runner.runs.all() if asset in (None, run.id.asset)]
+    runner, trainables, named = open_runner(target), known_trainables(), {asset}
+    with suppress(SpeedrunError):
+        sweep = Catalog.load().sweeps.get(asset) if asset else None
+        named |= set(sweep.assets if sweep else ())
+    runs = [run for run in runner.runs.all() if asset is None or run.id.asset in named]
     listed = [listing(run, runner, trainables.get(run.id.asset)) for run in runs]
     if as_json:
         for figures in listed:

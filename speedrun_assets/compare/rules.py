@@ -77,8 +77,8 @@ def differences(baseline: Side, candidate: Side, *, timed: bool) -> Iterator[str
     by_maths = defaultdict(list)
     for outcome in outcomes if timed else ():
         by_maths[outcome.setup.code_version].append(outcome)
-    for runs in by_maths.values():
-        if len(builds := sorted(_stated(runs, "build"))) > 1:
+    for alike in by_maths.values():
+        if len(builds := sorted(_stated(alike, "build"))) > 1:
             yield f"speedrun's build differs ({' and '.join(builds)}), and so may its speed"
     for side in (baseline, candidate) if timed else ():
         if len(_stated(side.outcomes, "compiled")) > 1:

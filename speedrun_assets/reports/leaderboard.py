@@ -11,6 +11,7 @@ from typing import Any
 from modal_resources.identity import Conditions, RunKey, pool
 from modal_resources.planning.request import Trainable
 from modal_resources.runs import FinishedRun
+from speedrun_assets.compare.track3 import THRESHOLD
 from speedrun_assets.reports import captions
 from speedrun_assets.reports.figures import mfu
 from training_code.recipes.experiment import Experiment, Published
@@ -81,6 +82,9 @@ class Entry:
         """
         if self.diverged or not (target := self.latest.job.target_loss):
             return []
+        job = self.latest.job
+        if isinstance(job, TrainJob) and job.recipe.track == 3:
+            return self._valid_claim(target)
         points = [run.result.first_below(target) or run.result.final for run in self.runs]
         met = self.val_loss <= target or all(point.val_loss <= target for point in points)
         return points if met else []
@@ -118,6 +122,13 @@ class Entry:
         counts = {"diverged": self.diverged, "stalled": stalled}
         troubles = (f"{n} of {seeds + self.diverged} {what}" for what, n in counts.items() if n)
         return [*troubles, *self.broken_rules]
+
+    def _valid_claim(self, target: float) -> list[Point]:
+        """Track 3 takes one step for all runs, and at full scale a margin for their noise."""
+        seeds = len({run.job.seed for run in self.runs})
+        margin = THRESHOLD / math.sqrt(seeds) if self.latest.job.scale == "full" else 0.0
+        steps = zip(*(run.result.curve for run in self.runs), strict=False)
+        return next(([*at] for at in steps if fmean(p.val_loss for p in at) <= target - margin), [])
 
     def _mean_time_s(self, points: list[Point]) -> float:
         """Without the runs that stalled, unless all did."""

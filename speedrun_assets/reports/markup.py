@@ -18,7 +18,7 @@ def plain(text: object) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
-def nearby(path: str | Path) -> str:
+def nearby(path: object) -> str:
     """From the current folder, if it lies below that."""
     return str(path).removeprefix(f"{Path.cwd()}/")
 

@@ -112,7 +112,7 @@ class SearchReport:
                 outcome = failed if mean is None else f"val_loss {mean:.4f}"
                 yield f"{name}: {outcome} on {len(runs)} fresh seed{'s' * (len(runs) > 1)}"
         if min(len(self.winner), len(self.parent)) < wanted:
-            yield "max_cost_usd did not cover every confirming seed. Raise it to finish them."
+            yield "Its limits did not cover every confirming seed. Raise them to finish those."
         if std := self._seed_std():
             yield f"noise between seeds: {std:.4f} (standard deviation)"
         if isinstance(goal, FewestSteps):
@@ -120,6 +120,8 @@ class SearchReport:
             verb = "reaches" if loss <= goal.target_loss else "does not reach"
             steps, before = self.best.point["steps"], goal.start["steps"]
             yield f"It {verb} {goal.target_loss:g} in {steps:,} steps. The parent has {before:,}."
+            if self.best.val_loss > goal.target_loss:
+                yield "No trial reached it. Allow longer ones in space.steps, or raise target_loss."
         elif self.best.point == goal.start:
             yield "No trial beat the parent's own values."
         elif (p := self._p_lower_loss()) is not None and winner and parent:

@@ -55,8 +55,7 @@ class FewestSteps(LowestLoss):
     def best(self, trials: Sequence[Trial]) -> Trial | None:
         if reached := [trial for trial in trials if trial.val_loss <= self.target_loss]:
             return min(reached, key=lambda trial: (trial.point["steps"], trial.val_loss))
-        slope = self._slope(trials)
-        return min((t for t in trials if t.run), key=lambda t: self._need(t, slope), default=None)
+        return super().best(trials)
 
     def candidates(self, trials: Sequence[Trial]) -> Iterator[Point]:
         others = {name: values for name, values in self.space.items() if name != "steps"}
@@ -118,6 +117,8 @@ class FewestSteps(LowestLoss):
 def goal_of(search: Search, settings: Settings) -> LowestLoss:
     parent = search.parent.resolve(settings.chosen_scale, settings.overrides)
     space = search.space
+    if getattr(parent, "stop_at_target", False):
+        raise SpeedrunError(f"{search.name}'s trials are whole schedules. Unset stop_at_target.")
     if search.goal == "steps" and isinstance(parent, Recipe):
         space = {"steps": Range(max(parent.steps // 8, 1), 2 * parent.steps)} | space
     for name in settings.overrides.keys() & search.space.keys():

@@ -36,7 +36,8 @@ class Searcher:
     """Every trial takes the settings' seed, and the confirming runs take the next ones."""
 
     def __init__(self, search: Search, settings: Settings, runner: Runner) -> None:
-        _check(search, settings)
+        if settings.resume:
+            raise SpeedrunError("A search continues by itself. Leave out --resume.")
         self.search, self.settings, self._runner = search, replace(settings, runs=1), runner
         self.goal = goal_of(search, settings)
         confirm = settings.runs if settings.runs > 1 else search.confirm
@@ -77,8 +78,15 @@ class Searcher:
         self._recall(planner)
         first, limits, trials = self.corners[0], self.limits, self.trials_left()
         best = self.goal.best(self.trials)
+        if not (self.search.trials or self.search.minutes or limits.usd_per_s):
+            refusal = (
+                f"{self.search.name} has no limit on this machine, where max_cost_usd is never "
+                "reached. Add trials or minutes."
+            )
+            return Plan(first, Decision("start", _first_take(first)), refusal=refusal)
         typical_s = fmean(limits.seconds(corner.work) for corner in self.corners)
-        seconds = trials * typical_s + self._confirming_s(typical_s) if trials else 0.0
+        due = trials or not self.trials  # one that is refused is priced at its least
+        seconds = max(trials, 1) * typical_s + self._confirming_s(typical_s) if due else 0.0
         if best and not trials:
             seconds = sum(limits.seconds(request.work) for request in self._to_confirm(best))
         if not seconds and (best or trials == 0 < len(self.trials)):
@@ -120,7 +128,7 @@ class Searcher:
         best = self.goal.best(self.trials)
         for request in self._to_confirm(best) if best else ():
             limits = self.limits
-            if limits.seconds(request.work) <= limits.left_s.get("max_cost_usd", math.inf):
+            if limits.seconds(request.work) <= min(limits.left_s.values(), default=math.inf):
                 yield self._train(request, worker)
 
     def _next_trial(self) -> RunRequest | None:
@@ -135,8 +143,8 @@ class Searcher:
         winner_s = max(trial_s, limits.seconds(self._request(best.point).work) if best else 0.0)
         needed_s = trial_s + self._confirming_s(winner_s)
         for key, left_s in limits.left_s.items():
-            # Before any trial, a time is a guess, and only money is worth refusing on one.
-            if left_s < needed_s and (self.trials or key == "max_cost_usd"):
+            # Before any trial, a time is a guess, and only worth refusing on where it costs money.
+            if left_s < needed_s and (self.trials or limits.usd_per_s):
                 self.ended_by = key
                 return None
         return request
@@ -179,11 +187,18 @@ class Searcher:
 
     def _too_poor(self, trial_s: float) -> str:
         limits = self.limits
-        short_s = trial_s + self._confirming_s(trial_s) - limits.left_s["max_cost_usd"]
+        short_s = trial_s + self._confirming_s(trial_s) - limits.left_s[self.ended_by]
+        if self.ended_by == "minutes":
+            least = (self.search.minutes or 0.0) + max(short_s, 0.0) / 60
+            return (
+                f"One trial of {self.search.name} and its confirming runs need about {least:,.0f} "
+                "minutes. Raise its minutes well above that, or lower confirm."
+            )
         least_usd = (self.search.max_cost_usd or 0.0) + max(short_s, 0.0) * limits.usd_per_s
         return (
             f"One trial of {self.search.name} and its confirming runs need about "
-            f"${least_usd:.2f}. Raise its max_cost_usd well above that, or lower confirm."
+            f"${least_usd:.2f}. Raise its max_cost_usd well above that, lower confirm, or try "
+            "--gpu cheapest."
         )
 
     def _train(self, request: RunRequest, worker: WarmWorker) -> Trial:
@@ -247,23 +262,17 @@ class Searcher:
         if _first_take(request) != replace(run.id, take=1):
             return None
         ending = None if run.result else runs.ending(run.id)
+        finished = runs.require_finished(run.id) if run.result else None
+        cause = ending.cause if ending else None
+        if finished and finished.result.final.val_loss > 2 * finished.result.curve[0].val_loss:
+            finished, cause = None, "diverged"  # though its loss stayed finite
         return Trial(
             id=run.id,
             point=point,
             seed=job.seed,
             ledger=runs.ledger(run.id) if job.part_of == self.search.name else Ledger(),
-            run=runs.require_finished(run.id) if run.result else None,
-            cause=ending.cause if ending else None,
-        )
-
-
-def _check(search: Search, settings: Settings) -> None:
-    if settings.resume:
-        raise SpeedrunError("A search continues by itself. Leave out --resume.")
-    if not (search.trials or search.minutes or settings.target == "modal"):
-        raise SpeedrunError(
-            f"{search.name} has no limit on this machine, where max_cost_usd is never reached. "
-            "Add trials or minutes."
+            run=finished,
+            cause=cause,
         )
 
 

@@ -101,16 +101,17 @@ def test_the_examples_load():
 def test_track_3_is_ranked_apart_by_updates_and_within_its_rules(home):
     def run(steps, time_s, result=None, **overrides):
         options = {"target": "modal", "scale": "full", "overrides": overrides | {"steps": steps}}
-        losses = {0: 11, steps: 3.27}
+        losses = {0: 11, steps: 3.279 if steps == 2900 else 3.27}
         return finished(home, "track_3", losses=losses, time_s=time_s, result=result, **options)
 
     slow, quick = run(3000, 900.0, {"resumed_from_step": 5}), run(3100, 100.0)
+    lucky = run(2900, 10.0)
     wide = run(2000, 50.0, width=1536)
     other = finished(home, target="modal", scale="full")
 
-    _, group = leaderboard.group([wide, quick, slow, other], EXPERIMENTS)
+    _, group = leaderboard.group([wide, quick, lucky, slow, other], EXPERIMENTS)
 
-    assert [entry.latest for entry in group.entries] == [slow, quick, wide]
+    assert [entry.latest for entry in group.entries] == [slow, quick, lucky, wide]
     assert list(map(record_obstacles, (slow, wide))) == [[], ["track 3 fixes width"]]
 
 

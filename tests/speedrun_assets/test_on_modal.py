@@ -25,6 +25,7 @@ from tests.support.launches import eventually
 from tests.support.modal_server import modal_cloud  # noqa: F401
 from tests.support.namespaces import only_loopback
 from training_code.runs import codec, events, layout
+from training_code.runs.files import publish
 from training_code.runs.results import Result
 
 CHECKOUT = Path(__file__).parents[2]
@@ -282,26 +283,78 @@ def test_a_script_from_speedrun_toml(cloud, home, shards, tmp_path):
     assert cloud.gpu_calls[0].starts[0][0].can_import("scipy")
 
 
-@pytest.mark.soak
-def test_each_side_of_a_comparison_has_its_own_packages(cloud, home, shards, tmp_path):
-    (tmp_path / "side.py").write_text(
-        "import importlib.util, torch\n"
-        "found = [name for name in ('scipy', 'mypy') if importlib.util.find_spec(name)]\n"
-        "print('found', found)\n"
-        "print('step:1/1 val_loss:4.0 train_time:10ms')\n"
-    )
-    sides = "".join(
-        f'[scripts.{name}]\nscript = "side.py"\ngpu = "L4"\nminutes = 1\npackages = {packages}\n'
-        for name, packages in (("a", ["scipy"]), ("b", ["mypy"]))
-    )
-    duel = '[comparisons.duel]\nbaseline = "a"\ncandidate = "b"\nruns = 2\n'
-    (tmp_path / "speedrun.toml").write_text(sides + duel)
-    assert cli.invoke("run", "duel", "--data", shards, *ON_MODAL, home=home).json["verdict"]
+FORK = {
+    "train_gpt.py": """
+import importlib.util, os, pathlib
+import scipy
+from speedy.kernels import TOOLKIT
 
-    assert len(cloud.calls) == 1
-    for side, found in (("a", "['scipy']"), ("b", "['mypy']")):
-        logs = cloud.file(layout.RUNS).glob(f"{side}/*/{layout.LOG}")
-        assert [f"\nfound {found}\n" in log.read_text() for log in logs] == [True, True]
+loss = 4 + int(os.environ["SPEEDRUN_SEED"]) % 10 / 1000
+lines = [f"found {TOOLKIT} {bool(importlib.util.find_spec('mypy'))} {os.environ['TRAIN_SEED']}"]
+lines.append(f"step:1/1 val_loss:{loss:.4f} train_time:10ms")
+pathlib.Path("logs").mkdir()
+pathlib.Path("logs/own.txt").write_text("\\n".join(["my own log", *lines]))
+print(*lines, sep="\\n")
+""",
+    "speedy/__init__.py": "",
+    "speedy/kernels.py": "import os\nTOOLKIT = os.environ['CUDA_HOME']",
+    "requirements.txt": "scipy\n",
+    "base.py": """
+import importlib.util, mypy
+print("found", bool(importlib.util.find_spec("scipy")))
+print("step:1/1 val_loss:4.0 train_time:10ms")
+""",
+    "speedrun.toml": """
+[scripts.base]
+script = "base.py"
+packages = ["mypy"]
+minutes = 1
+
+[scripts.fork]
+script = "train_gpt.py"
+files = ["speedy"]
+args = ["--lr", "0.05"]
+env = { TRAIN_SEED = 7 }
+requirements = "requirements.txt"
+index_urls = ["https://download.pytorch.org/whl/cu128"]
+cuda = "13.1"
+minutes = 1
+
+[comparisons.duel]
+baseline = "base"
+candidate = "fork"
+runs = 2
+""",
+}
+
+
+@pytest.mark.soak
+def test_a_fork_like_todays_record_runs_beside_a_baseline_with_other_packages(
+    cloud, home, shards, tmp_path
+):
+    for name, text in FORK.items():
+        publish(tmp_path / name, text)
+    run = ("run", "duel", "--data", shards, "--gpu", "H100", *ON_MODAL)
+    publish(tmp_path / "requirements.txt", "")
+    assert "line 3: there is no module scipy" in cli.invoke(*run, home=home).refusal
+    assert cloud.gpu_calls == []
+
+    publish(tmp_path / "requirements.txt", FORK["requirements.txt"])
+    submission = Path(cli.invoke(*run, home=home).json["dir"])
+
+    (call,) = cloud.gpu_calls
+    steps = "\n".join(call.image_steps)
+    assert "FROM nvidia/cuda:13.1.0-devel-ubuntu24.04" in steps
+    assert "--extra-index-url=https://download.pytorch.org/whl/cu128 -- scipy" in steps
+    assert call.function.resources.gpu_config.gpu_type == "H100!"
+    for folder, text in (
+        ("baseline", "\nfound False\n"),
+        ("this_pr", "my own log\nfound /usr/local/cuda False 7\n"),
+    ):
+        assert [text in log.read_text() for log in (submission / folder).iterdir()] == [True, True]
+    page = (submission / "README.md").read_text()
+    assert "| Arguments | base.py | train_gpt.py --lr 0.05 |" in page
+    assert "| Environment |  | TRAIN_SEED=7 |" in page
 
 
 @pytest.mark.soak
@@ -320,7 +373,7 @@ def test_the_docs_comparison_gets_both_images_additions(cloud, home, shards, tmp
     cloud.has_gpus = False
     with client(*run, home=home) as process:
         await_message(process, "The job's page")
-    steps = cloud.calls[0].image_steps
+    steps = cloud.gpu_calls[0].image_steps
     installers = {
         name: [step.split()[1] for step in steps if name in step]
         for name in ("flash_attn_3", "kernels")

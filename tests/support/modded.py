@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from training_code.engine.runtime import Runtime
 from training_code.modded.trainer import ModdedTrainer
@@ -96,21 +95,3 @@ def _run_rank(rank, function, home):
     result = function(home, replace(CPU, rank=rank, ranks=2))
     (home / f"{rank}.pickle").write_bytes(pickle.dumps(result))
     dist.destroy_process_group()
-
-
-class QuickBfloat16(TorchDispatchMode):
-    """Multiplies bfloat16 matrices as hardware does, in float32 with the result rounded.
-
-    Some processors' own bfloat16 matmuls are a hundred times slower.
-    """
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        name, options = op.overloadpacket.__name__, dict(kwargs or {})
-        if (
-            name not in ("mm", "bmm", "addmm", "baddbmm", "addmm_")
-            or args[0].dtype != torch.bfloat16
-        ):
-            return op(*args, **options)
-        out = args[0] if name == "addmm_" else options.pop("out", None)
-        result = getattr(torch, name.rstrip("_"))(*(x.float() for x in args), **options)
-        return result.bfloat16() if out is None else out.copy_(result)

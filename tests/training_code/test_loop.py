@@ -1,22 +1,26 @@
 import dataclasses
 import errno
+import itertools
 import json
 import os
+import re
 import signal
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from training_code import loop
-from training_code.engine import checkpoints, stopping
+from training_code.engine import checkpoints, clock, stopping
 from training_code.engine.runtime import Runtime
 from training_code.errors import SpeedrunError, explain
 from training_code.families import build_trainer
 from training_code.ladder.trainer import TRAINER
 from training_code.logs import reading
 from training_code.recipes import EXPERIMENTS
-from training_code.runs import codec, events, layout
+from training_code.runs import codec, events, layout, machine
 from training_code.runs.jobs import TrainJob
 from training_code.runs.layout import RunId
 from training_code.verify.harness import write_dataset
@@ -95,6 +99,35 @@ def test_a_run_validates_saves_and_logs(job, home):
     assert not (home / job.run.traces).exists()
     (log,) = reading.parse((home / job.run.path / layout.LOG).read_bytes())
     assert log.final.val_loss == round(result.final.val_loss, 4)
+
+
+def test_a_pause_marks_the_run_as_stalled_in_its_result_its_log_and_a_warning(
+    job, home, before_update, monkeypatch
+):
+    paused_s, now = [0.0], time.perf_counter
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: now() + sum(paused_s)))
+    before_update[6] = lambda: paused_s.append(15.0)
+
+    (stall,) = train(job, home).stalls
+
+    (log,) = reading.parse((home / job.run.path / layout.LOG).read_bytes())
+    assert re.fullmatch(r"it stalled for 1[45]\.\d s at step 7", stall) and log.stalls == [stall]
+    assert stall in stream(home, job.run, "warning")[0]["message"]
+
+
+def test_waiting_for_a_core_marks_it_too(job, home, monkeypatch):
+    readings = itertools.count()
+    monkeypatch.setattr(machine, "queued_s", lambda pid: float(next(readings)))
+    assert "shared its cores" in train(job, home).stalls[-1]
+
+
+def test_a_run_that_is_lost_after_its_last_validation_keeps_one_final_time(job, home, monkeypatch):
+    with monkeypatch.context() as patches, pytest.raises(CrashError):
+        patches.setattr(checkpoints, "write_weights", lambda path, tensors: crash())
+        train(job, home, checkpoint_every=99)
+    result = train(job, home)
+    (log,) = reading.parse((home / job.run.path / layout.LOG).read_bytes())
+    assert log.final.train_time_s == round(result.final.train_time_s, 3)
 
 
 def test_the_seed_decides_the_weights(job, home):

@@ -79,8 +79,8 @@ def narrowed(source: Source, need: Need, root: Path) -> Source:
             f"{need.vocab - 1}, not {need.eot}. Set eot_token to that, or bos in modded_nanogpt."
         )
     version = short_hash([source.version, need.vocab])
-    own = {"version": version, "folder": f"small-vocab/{version}", "former_version": None}
-    return replace(source, **own, vocab=need.vocab, original=source)
+    respelled = replace(source, version=version, folder=f"small-vocab/{version}")
+    return replace(respelled, former_version=None, vocab=need.vocab, original=source)
 
 
 def pass_tokens(source: Source, need: Need, root: Path) -> int | None:

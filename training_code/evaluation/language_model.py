@@ -1,11 +1,13 @@
 """A finished run's network, of any family: logits, likelihoods and generated text."""
 
 import math
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tiktoken
 import torch
 import torch.nn.functional as F
@@ -114,7 +116,11 @@ def load_model(run_dir: str | Path) -> LanguageModel:
             f"{weights} is missing or has been altered. Restore it, or train {job.run.asset} again."
         )
     with torch.random.fork_rng(devices=[]):  # drawing initial weights must not disturb the caller
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        torch.default_generator.manual_seed(job.seed)  # a module may draw what it never saves
         model = replace(_build(recipe), vocab=job.data.vocab)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
     model.network.eval().load_state_dict(checkpoints.read_weights(weights))
     return model
 

@@ -1,14 +1,15 @@
 """Running a recipe's code, and fitting its modules into a model."""
 
 import copy
-import functools
 import linecache
+import random
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,35 +21,45 @@ from training_code.recipes.gpt import GPTRecipe
 from training_code.runs.files import short_hash
 
 
-@functools.cache  # so that a second run finds the graphs of the first
 def load(source: Source) -> ModuleType:
+    """Anew each time, so that no run inherits the globals of the one before."""
     module = ModuleType(f"{USER_MODULE}{short_hash(source.text)}")
     sys.modules[module.__name__], file = module, f"{module.__name__}/{source.name}"
     module.__file__ = file
     # Tracebacks show the text that ran, whatever has become of its file.
     linecache.cache[file] = (len(source.text), None, source.text.splitlines(keepends=True), file)
-    with torch.random.fork_rng(devices=[]):  # it runs once, whichever seed comes first
-        torch.default_generator.manual_seed(0)
-        exec(compile(source.text, file, "exec"), vars(module))
+    exec(compile(source.text, file, "exec", dont_inherit=True), vars(module))
     return module
 
 
-def hook(recipe: GPTRecipe, name: str) -> Callable[..., Any] | None:
-    """The function of that name, if the recipe's code has one, with its options filled in."""
-    if not (recipe.code and name in recipe.code.hooks):
-        return None
-    function, options = getattr(load(recipe.code), name), copy.deepcopy(recipe.options or {})
-    return lambda *arguments: function(*arguments, options)
+class Hooks:
+    """A recipe's code, run once for one model."""
 
+    def __init__(self, recipe: GPTRecipe) -> None:
+        self._options = copy.deepcopy(recipe.options or {})
+        self._functions: dict[str, Callable[..., Any]] = {}
+        if recipe.code:
+            # The seed must decide whatever it draws, and alike on every rank.
+            random.seed(torch.initial_seed())
+            np.random.seed(torch.initial_seed() % 2**32)
+            module = load(recipe.code)
+            self._functions = {name: getattr(module, name) for name in recipe.code.hooks}
 
-def own_module(recipe: GPTRecipe, name: str, *sizes: int) -> nn.Module | None:
-    if not (build := hook(recipe, name)):
-        return None
-    if not isinstance(module := build(*sizes), nn.Module):
-        raise SpeedrunError(
-            f"{name}() returned a {type(module).__name__}. Make it return a torch.nn.Module."
-        )
-    return module
+    def function(self, name: str) -> Callable[..., Any] | None:
+        """With its options filled in."""
+        function = self._functions.get(name)
+        return function and (lambda *arguments: function(*arguments, self._options))
+
+    def module(self, name: str, *sizes: int) -> nn.Module | None:
+        if not (build := self.function(name)):
+            return None
+        if not isinstance(module := build(*sizes), nn.Module):
+            raise SpeedrunError(
+                f"{name}() returned a {type(module).__name__}. Make it return a torch.nn.Module."
+            )
+        for parameter in module.parameters():  # fused optimizers ignore strides
+            parameter.data = parameter.data.contiguous()
+        return module
 
 
 def run_module(module: nn.Module, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from training_code.engine.runtime import Runtime
-from training_code.ideas.hooks import own_module, run_module
+from training_code.ideas.hooks import Hooks, run_module
 from training_code.ops.attention import Mask, attend, choose_kernel, window_mask
 from training_code.ops.softmax import SoftCap
 from training_code.recipes.ladder import LadderRecipe
@@ -24,7 +24,7 @@ class GPT(nn.Module):
 
     def __init__(self, recipe: LadderRecipe, runtime: Runtime) -> None:
         super().__init__()
-        self.recipe = recipe
+        self.recipe, self.hooks = recipe, Hooks(recipe)
         self.cap = SoftCap(recipe.logit_cap, recipe.logit_cap) if recipe.logit_cap else None
         width, head_size = recipe.width, recipe.width // recipe.heads
         self.attention = choose_kernel(runtime, recipe.window, recipe.seq_len, head_size)
@@ -32,7 +32,9 @@ class GPT(nn.Module):
         self.embed = _DRAWS[recipe.embed_init](recipe.vocab, width)
         learned = {"learned": True, "rope": False}[recipe.positions]
         self.pos = _normal(recipe.seq_len, width) if learned else None
-        self.layers = nn.ModuleList(Layer(recipe, runtime.dtype) for _ in range(recipe.layers))
+        self.layers = nn.ModuleList(
+            Layer(recipe, runtime.dtype, self.hooks) for _ in range(recipe.layers)
+        )
         rope = None if learned else _rope_cos_sin(recipe.seq_len, head_size)
         self.register_buffer("rope", rope, persistent=False)
         self.to(runtime.device)
@@ -71,17 +73,17 @@ class GPT(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, recipe: LadderRecipe, dtype: torch.dtype) -> None:
+    def __init__(self, recipe: LadderRecipe, dtype: torch.dtype, hooks: Hooks) -> None:
         super().__init__()
         self.heads, self.norm_eps, self.dtype = recipe.heads, recipe.norm_eps, dtype
         self.activation = _ACTIVATIONS[recipe.activation]
         self.attention_scale = 1 / math.sqrt(2 * recipe.layers)
         width = recipe.width
-        self.attention = own_module(recipe, "attention", width, recipe.heads)
+        self.attention = hooks.module("attention", width, recipe.heads)
         if self.attention is None:
             self.qkv = _uniform(3 * width, width)
             self.o = _uniform(width, width)
-        self.mlp = own_module(recipe, "mlp", width)
+        self.mlp = hooks.module("mlp", width)
         if self.mlp is None:
             self.up = _uniform(4 * width, width)
             # Stored [in, out], so that it has the shape of `up` and Muon takes both in one batch.

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.profiler import record_function
 
@@ -18,7 +19,6 @@ from training_code.engine.runtime import Runtime, to_device
 from training_code.errors import SpeedrunError
 from training_code.families import State, Trainer
 from training_code.ideas.causality import require_causal
-from training_code.ideas.hooks import hook
 from training_code.ideas.optimizers import OwnOptimizers
 from training_code.ladder.loader import TrainLoader
 from training_code.ladder.model import GPT
@@ -58,7 +58,7 @@ class GPTTrainer(Trainer):
         groups += [[p for name, p in trained.items() if name.startswith(to)] for to in prefixes]
         self._gradients = Gradients(groups, runtime, recipe.width)
 
-        build = hook(recipe, "optimizers")
+        build = model.hooks.function("optimizers")
         self._own = OwnOptimizers(build, trained) if build else None
         rest = {
             name: p for name, p in trained.items() if not (self._own and name in self._own.names)
@@ -69,7 +69,9 @@ class GPTTrainer(Trainer):
         }
         others = {name: p for name, p in rest.items() if name not in matrices}
         self._optimizers = list(self._new_optimizers(matrices, others))
-        self._own_schedule = hook(recipe, "lr_share")
+        self._own_schedule = model.hooks.function("lr_share")
+        for step in range(recipe.steps) if self._own_schedule else ():
+            self._lr_share(step)  # a mistake in its last phase must not wait until then
 
         self.choices = {
             "precision": runtime.precision,
@@ -80,7 +82,8 @@ class GPTTrainer(Trainer):
             self.choices |= dict.fromkeys(recipe.code.hooks, recipe.code.name)
 
     @abstractmethod
-    def _new_model(self) -> nn.Module: ...
+    def _new_model(self) -> Any:
+        """With `layers`, `hooks`, the `cap` of its logits and the name of its `attention`."""
 
     @abstractmethod
     def _head(self) -> Head:
@@ -104,6 +107,7 @@ class GPTTrainer(Trainer):
         with record_function(SYNC):
             loss = self.runtime.sum_over_ranks(nats.sum()) / recipe.tokens_after(1)
             self._gradients.wait()
+            self._average_buffers()
 
         with record_function(OPTIMIZER):
             norm, share = self._gradients.clip(recipe.clip_norm), self._lr_share(step)
@@ -148,6 +152,11 @@ class GPTTrainer(Trainer):
             self._own.rebuild()
             self._own.load(state)
         for name, tensor in self._live_tensors().items():
+            if name not in state.tensors or state.tensors[name].shape != tensor.shape:
+                raise SpeedrunError(
+                    f"{name} appears or changes shape during training, so no checkpoint can hold "
+                    "it. Create it in __init__, or register it with persistent=False."
+                )
             tensor.copy_(state.tensors[name])
 
     def epochs(self, step: int) -> float:
@@ -180,16 +189,29 @@ class GPTTrainer(Trainer):
         return ()
 
     @property
-    def own_modules(self) -> dict[str, list[nn.Module]]:
+    def _own_modules(self) -> dict[str, list[nn.Module]]:
         found = {
             n: [getattr(layer, n) for layer in self.model.layers] for n in ("attention", "mlp")
         }
         return {name: modules for name, modules in found.items() if modules[0] is not None}
 
+    def _average_buffers(self) -> None:
+        """Statistics that a user's module keeps, so that all ranks go on with one model."""
+        ranks = self.runtime.ranks
+        saved = self.model.state_dict() if ranks > 1 and self.recipe.own_layers else {}
+        for buffer in (buffer for name, buffer in self.model.named_buffers() if name in saved):
+            if buffer.is_floating_point():
+                total = self.runtime.sum_over_ranks(buffer.detach().double().contiguous())
+                buffer.detach().copy_(total / ranks)
+            else:
+                dist.broadcast(buffer, src=0)
+
     def _require_causal(self) -> None:
-        recipe = self.recipe
-        for name, modules in self.own_modules.items():
-            require_causal(name, modules, recipe.seq_len, recipe.width, self.runtime.device)
+        shape, runtime = (2, self.recipe.seq_len, self.recipe.width), self.runtime
+        for name, modules in self._own_modules.items():
+            require_causal(
+                name, modules, torch.empty(shape, dtype=runtime.dtype, device=runtime.device)
+            )
 
     def _lr_share(self, step: int) -> float:
         if not self._own_schedule:

@@ -81,8 +81,9 @@ class Gradients:
         """Returns their norm from before."""
         rows = torch.cat([buffer.norm(dim=1).float() for buffer in self._buffers])
         norm = rows.square().sum().sqrt()
-        for buffer in self._buffers if max_norm is not None else ():
-            buffer.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
+        if max_norm is not None:
+            for buffer in self._buffers:
+                buffer.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
 
 

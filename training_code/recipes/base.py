@@ -164,10 +164,12 @@ class Recipe(Tagged, ABC):
 
 def parse_value(text: str) -> Any:
     """A value as people type it: 3e-4, .5, 1_000, True, none, [1, 2], or a bare word."""
-    word = text.strip().lower()
+    word = text.strip()
+    if word.lower() in ("true", "false", "none", "null"):
+        return {"true": True, "false": False}.get(word.lower())
     for parse in (int, float, json.loads):
         try:
-            return parse("null" if word == "none" else word)
+            return parse(word)
         except (ValueError, RecursionError):
             continue
     return text

@@ -142,8 +142,8 @@ class GPTRecipe(Recipe):
     @property
     def values(self) -> dict[str, Any]:
         values = super().values | {"code": self.code and str(self.code)}
-        options = values.pop("options") or {}
-        return values | {f"options.{name}": value for name, value in options.items()}
+        del values["options"]
+        return values | {f"options.{name}": value for name, value in (self.options or {}).items()}
 
     @property
     def warmup_steps(self) -> int:
@@ -176,7 +176,8 @@ class GPTRecipe(Recipe):
         for name, value in changes.items():
             if name.startswith("options."):
                 key = name.removeprefix("options.")
-                value = parse_value(value) if isinstance(value, str) else value
+                is_text = isinstance(options.get(key), str)  # and then "none" or "1" is text too
+                value = parse_value(value) if isinstance(value, str) and not is_text else value
                 stays_float = type(value) is int and type(options.get(key)) is float
                 options[key] = float(value) if stays_float and abs(value) < 2**63 else value
             elif name == "options":

@@ -42,10 +42,23 @@ def _out_of_the_way(text: str, code: Source) -> str:
         free = f"{name}_"
         while free in code.defined:
             free += "_"
-        # A comment, a string or an attribute is matched first, and so stays as it is.
-        pattern = rf'#.*|""".*?"""|"[^"\n]*"|\.\w+|\b({name})\b'
-        text = re.sub(pattern, lambda found, free=free: free if found[1] else found[0], text)  # type: ignore[misc]
+        text = _renamed(text, name, free)
     return text
+
+
+def _renamed(text: str, old: str, new: str) -> str:
+    """In an f-string's braces too, but not in a comment, other text or an attribute."""
+
+    def rename(found: re.Match[str]) -> str:
+        if found["name"]:
+            return new
+        return re.sub(r"\{(.*?)\}", in_braces, found[0]) if found["formatted"] else found[0]
+
+    def in_braces(found: re.Match[str]) -> str:
+        return "{" + _renamed(found[1], old, new) + "}"
+
+    skipped = r'''#.*|"""[\s\S]*?"""|"[^"\n]*"|\.\w+'''
+    return re.sub(rf'(?P<formatted>\bf"[^"\n]*")|{skipped}|(?P<name>\b{old}\b)', rename, text)
 
 
 def _pasted(code: Source) -> str:

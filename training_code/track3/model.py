@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from training_code.engine.runtime import Runtime
-from training_code.ideas.hooks import own_module, run_module
+from training_code.ideas.hooks import Hooks, run_module
 from training_code.ladder.model import rotate
 from training_code.ops.attention import attend
 from training_code.ops.softmax import SoftCap
@@ -26,9 +26,10 @@ class Track3GPT(nn.Module):
 
     def __init__(self, recipe: Track3Recipe, runtime: Runtime) -> None:
         super().__init__()
+        self.hooks = Hooks(recipe)
         self.embed = nn.Parameter(torch.randn(recipe.vocab, recipe.width).to(runtime.dtype))
         self.embed_norm = Norm(recipe.width)
-        self.layers = nn.ModuleList(Layer(recipe) for _ in range(recipe.layers))
+        self.layers = nn.ModuleList(Layer(recipe, self.hooks) for _ in range(recipe.layers))
         self.head_norm = Norm(recipe.width)
         self.head = Linear(recipe.width, recipe.vocab, zero=True)
         rope = _rope_cos_sin(recipe.seq_len, recipe.width // recipe.heads)
@@ -54,16 +55,16 @@ class Track3GPT(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, recipe: Track3Recipe) -> None:
+    def __init__(self, recipe: Track3Recipe, hooks: Hooks) -> None:
         super().__init__()
         width, self.heads = recipe.width, recipe.heads
         self.attn_norm = Norm(width)
-        self.attention = own_module(recipe, "attention", width, recipe.heads)
+        self.attention = hooks.module("attention", width, recipe.heads)
         if self.attention is None:
             self.q, self.k, self.v = (Linear(width, width) for _ in range(3))
             self.o = Linear(width, width, zero=True)
         self.mlp_norm = Norm(width)
-        self.mlp = own_module(recipe, "mlp", width)
+        self.mlp = hooks.module("mlp", width)
         if self.mlp is None:
             self.up, self.down = Linear(width, 4 * width), Linear(4 * width, width, zero=True)
 

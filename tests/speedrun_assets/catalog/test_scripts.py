@@ -11,15 +11,18 @@ import pytest
 from modal_resources.local import LocalStore
 from modal_resources.runs import Run, Runs
 from speedrun_assets.catalog import Catalog
+from speedrun_assets.catalog.requirements import read_requirements
 from speedrun_assets.compare.log_files import side_of_logs
 from speedrun_assets.compare.stored_runs import StoredSides
 from tests.support.cli import invoke
 from tests.support.language_jobs import write_shards
+from tests.support.launches import job
 from tests.support.modal_server import modal_cloud  # noqa: F401
 from training_code.logs import reading, writing
 from training_code.runs import codec, layout
 from training_code.runs.layout import RunId
 from training_code.runs.results import Attempt, Ledger
+from training_code.scripts.check import problems
 
 SCRIPT = """
 import os, pathlib
@@ -96,6 +99,10 @@ def test_only_the_tables_variables_enter_the_fingerprint(fork):
         ('secrets = ["KEY"]', (), "lists KEY in its secrets, and it is not set"),
         ('secrets = ["*"]', (), "Name a variable"),
         ("env.SPEEDRUN_SEED = 1", (), "set by speedrun itself"),
+        ("", ("--set", "steps=3"), "Set env.NAME=VALUE, or args"),
+        ("cuda = 13", (), 'a version like "13.1"'),
+        ('index_urls = ["https://me:key@example.com"]', (), "holds a password"),
+        ('requirements = "train.py"', (), "not a package, an index or -r FILE"),
         ("env.LR = [1]", (), "Give text or a number"),
         ('packages = ["--index-url=x"]', (), "List each as pip takes it"),
     ],
@@ -103,6 +110,62 @@ def test_only_the_tables_variables_enter_the_fingerprint(fork):
 def test_what_cannot_work_is_refused_before_it_starts(fork, cloud, table, flags, message):
     assert message in fork("run", *flags, table=table).refusal
     assert not cloud.calls
+
+
+def test_set_and_sweeps_reach_its_variables_and_arguments(fork):
+    def fingerprint(table, *flags):
+        return [line["fingerprint"] for line in fork("plan", *flags, table=table).lines]
+
+    declared = fingerprint('env.LR = 0.1\nargs = ["--lr", "a b"]')
+    assert fingerprint("", "--set", "env.LR=0.1", "--set", "args=--lr 'a b'") == declared
+    swept = fingerprint('sweep = { env.LR = [0.1, 0.2], args = [["--lr", "a b"]] }')
+    assert swept[:1] == declared != swept[1:]
+    assert "does not apply to fork" in fork("plan", "--profiler").json["notes"][0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_requirements_file_as_people_save_it(tmp_path, encoding):
+    text = (
+        "# pinned\r\n--extra-index-url https://download.pytorch.org/whl/cu128\r\n\r\n"
+        "torch==2.10  # for CUDA 12.8\r\nkernels==0.16.1 \\\r\n  --hash=sha256:0a\r\n-r more.txt"
+    )
+    (tmp_path / "more.txt").write_text("tqdm")
+    (tmp_path / "all.txt").write_bytes(text.encode(encoding))
+    assert read_requirements(tmp_path / "all.txt") == (
+        ["torch==2.10", "kernels==0.16.1", "tqdm"],
+        ["https://download.pytorch.org/whl/cu128"],
+    )
+
+
+def test_the_check_follows_its_own_imports_and_spares_optional_ones():
+    files = {
+        "train.py": "import os, pkg.model\ntry:\n  import absent_a\nexcept ImportError:\n  pass",
+        "pkg/__init__.py": "",
+        "pkg/model.py": "from . import kernels",
+        "pkg/kernels.py": "import json\nfrom absent_b.c import d",
+        "tools/plot.py": "import absent_c",
+        "tools/old.py": "print 1",
+    }
+    encoded = {name: base64.b64encode(text.encode()).decode() for name, text in files.items()}
+    found = list(problems(replace(job("fork", script=True), files=encoded)))
+    assert [problem.partition(":")[0] for problem in found] == [
+        "tools/old.py, line 1",
+        "pkg/kernels.py, line 2",
+    ]
+
+
+@pytest.mark.soak
+def test_a_search_reaches_its_variables(fork, tmp_path):
+    loss = "4 + (float(os.environ['LR']) - 0.2) ** 2"
+    (tmp_path / "fork" / "train.py").write_text(
+        SCRIPT.replace('"step:1/1 val_loss:4.0', f'f"step:1/1 val_loss:{{{loss}:.4f}}')
+    )
+    search = (
+        '[searches.tune]\nparent = "fork"\ntrials = 3\nconfirm = 0\nspace.env.LR = [0.1, 0.2, 1]'
+    )
+    found = fork("run", table=f"env.LR = 0.1\n{search}", asset="tune").json
+    assert (found["trials"], found["best"]) == (3, {"env.LR": 0.2})
+    assert found["recipe_toml"] == "# in [scripts.fork]\nenv.LR = 0.2"
 
 
 def test_a_link_that_leaves_the_folder_is_refused(fork, tmp_path):

@@ -41,7 +41,7 @@ def test_every_script_is_clean_and_needs_only_torch_and_numpy(tmp_path):
 
 def test_the_users_names_do_not_clash_with_ours():
     code = idea("""
-        Muon = norm = WIDTH = "mine"
+        Muon = norm = WIDTH = STEPS = "mine"
 
         def lr_share(step, steps, options):
             return len(Muon + norm + WIDTH)
@@ -52,6 +52,7 @@ def test_the_users_names_do_not_clash_with_ours():
     script = script_of(toy(3, code=code).fitted(1, None), "mine")
     module = load(script)
     assert module.lr_share(0, 1, {}) == 12 and "a test of my own" not in script.text
+    assert "{step}/{STEPS_}" in script.text
     assert len(module.build_optimizers(module.GPT())) == 2
 
 

@@ -134,6 +134,16 @@ def test_a_sweep_compiles_once_for_each_shape(home):
     assert said.count("4 runs: start") == said.count("1,575 steps") == 1
 
 
+def test_a_search_gets_the_cheapest_machine_that_its_budget_fits_and_stops_no_other(home):
+    (home.parent / "speedrun.toml").write_text(
+        "[searches.big]\nparent = 'modded_nanogpt'\nmax_cost_usd = 15\n"
+        "space.muon_lr = { low = 0.01, high = 0.1 }"
+    )
+    assert plan("big", "--target", "modal", "--gpu", "cheapest", home=home).json["trials"] > 1
+    here = invoke("plan", "big", "tyler_step_3", "--json", home=home).lines
+    assert [line["action"] for line in here] == ["refuse", "start"]
+
+
 def test_it_picks_the_cheapest_or_the_fastest_machine_that_fits(home):
     on_modal = ("modded_nanogpt", "--target", "modal")
     cheapest, fastest = (

@@ -112,6 +112,25 @@ def test_it_learns_from_divergence_and_never_pays_for_it_again(home):
     assert len(lab.trained) == 12
 
 
+def test_a_loss_that_explodes_and_stays_finite_has_diverged(home):
+    lab = Lab(home, lambda recipe, seed: 5e10 if recipe.adam_lr == 1 else bowl(recipe, seed))
+    assert lab.search("adam_lr = [0.01, 1]", trials=2, confirm=0).figures["failed_trials"] == 1
+
+
+def test_if_no_trial_reaches_the_target_the_lowest_loss_stands(home):
+    report = Lab(home).search("", goal="steps", target_loss=2.0, trials=3, confirm=0)
+    assert report.figures["best"] == {"steps": 16}
+    assert "space.steps" in " ".join(report.findings())
+
+
+def test_minutes_that_cannot_hold_one_paid_trial_are_refused(home):
+    lab = Lab(home)
+    lab.usd_per_s = 0.01
+    with pytest.raises(SpeedrunError, match="Raise its minutes"):
+        lab.search(minutes=0.01)
+    assert lab.trained == []
+
+
 def test_a_search_in_which_all_diverges_says_so(home):
     with pytest.raises(SpeedrunError, match="None of tune's 5 trials finished: diverged"):
         Lab(home, lambda recipe, seed: None).search(trials=5)

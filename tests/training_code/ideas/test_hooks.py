@@ -17,12 +17,13 @@ from tests.support.ladder import (
     trainer_for,
 )
 from tests.support.language_jobs import language_job
-from tests.support.modded import QuickBfloat16
 from training_code import loop
 from training_code.engine.runtime import Runtime
 from training_code.errors import SpeedrunError, explain
 from training_code.evaluation import load_model
 from training_code.families import State
+from training_code.ideas.__main__ import rehearse
+from training_code.ops.emulation import EmulatedBfloat16
 from training_code.runs import layout
 
 SAME_MLP = """
@@ -93,6 +94,31 @@ def mlp(width, options):
 """
 
 
+AWKWARD = """
+import numpy as np
+depth = 0
+
+class Experts(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        global depth
+        self.scale = (depth := depth + 1) ** -0.5
+        self.turn = nn.Parameter(torch.tensor(np.random.randn(width, width)).float().T / 9)
+        self.register_buffer("load", torch.zeros(()))
+
+    def forward(self, x):
+        out, chosen = x @ self.turn, x[..., 0] > 0
+        self.last = out.square().mean()
+        self.load += chosen.float().mean() * self.training
+        for rows in (chosen, ~chosen):
+            out = out.index_put((rows,), nn.functional.dropout(out[rows], 0.1, self.training))
+        return self.scale * out
+
+def mlp(width, options):
+    return Experts(width)
+"""
+
+
 def module(hook, body):
     sizes = "width, heads" if hook == "attention" else "width"
     return idea(f"""
@@ -157,7 +183,7 @@ def test_any_optimizer_resumes_bit_for_bit(family, text, tmp_path):
 @pytest.mark.soak
 def test_two_ranks_agree_with_one(tmp_path):
     recipe, data = toy(3, code=idea(ODD_SHAPES + NADAM)), skewed_data(tmp_path)
-    noisy = toy(3, code=idea(UNRULY))
+    noisy = toy(3, code=idea(UNRULY + AWKWARD))
     torch.multiprocessing.spawn(train_as_rank, ([(2, recipe), (2, noisy)], tmp_path, data), 2)
 
     figures, _ = torch.load(tmp_path / "0-0.pt")
@@ -221,12 +247,51 @@ def test_a_mistake_is_named(code, said, tmp_path):
     assert re.search(said, explain(raised.value))
 
 
+def test_a_leak_that_only_long_rows_show_is_refused(tmp_path):
+    code = module("attention", "x if x.size(1) <= 256 else x.roll(-1, 1)")
+    recipe = toy(3, code=code, seq_len=512, rows_per_step=1, val_tokens=512)
+    with pytest.raises(SpeedrunError, match="sees the future"):
+        trainer_for(recipe, tmp_path)
+
+
+def test_awkward_but_ordinary_code_trains_alike_every_time(tmp_path):
+    recipe = toy(3, muon_lr=None, code=idea(AWKWARD))
+    first, again = (trainer_for(recipe, tmp_path) for _ in range(2))
+    assert train(first, [0]) == train(again, [0])
+    first.report()
+
+    own = trainer_for(recipe, tmp_path)
+    weight = own.model.layers[0].mlp.turn
+    before = weight.detach().clone()
+    own.update(0)
+    assert ((before - weight).sign() == weight.grad.sign()).all()
+
+
+def test_a_rehearsal_has_a_gpus_dtypes_and_the_whole_schedule(tmp_path):
+    in_float32 = """
+        class Own(torch.optim.Optimizer):
+            def step(self):
+                for p in self.param_groups[0]["params"]:
+                    torch.zeros(p.shape).lerp_(p.grad, 0.1)
+
+        def optimizers(parameters, options):
+            return Own(parameters.values(), {})
+    """
+    rehearse(toy(3, code=idea(in_float32)), tmp_path)
+    rehearse(toy_track_3(code=idea(AWKWARD)), tmp_path)
+    with pytest.raises(RuntimeError, match="BFloat16"):
+        rehearse(toy_track_3(code=idea(in_float32)), tmp_path)
+    late = "def lr_share(step, steps, options): return 1 if step < 5 else math.cos(step)"
+    with pytest.raises(NameError):
+        rehearse(toy(3, code=idea(late)), tmp_path)
+
+
 def test_its_modules_take_the_precision_of_the_built_in_ones(tmp_path):
     recipe = toy(3, code=str(EXAMPLES / "smeared_keys.py"))
     mixed = trainer_for(recipe, tmp_path, Runtime(device=CPU, dtype=torch.bfloat16))
     seen = set()
     mixed.model.layers[0].attention.o.register_forward_hook(lambda _, x, y: seen.add(y.dtype))
-    with QuickBfloat16():
+    with EmulatedBfloat16():
         losses = train(mixed, range(2))
     assert seen == {torch.bfloat16}
     assert losses == pytest.approx(train(trainer_for(recipe, tmp_path), range(2)), rel=0.02)

@@ -8,11 +8,12 @@ import pytest
 import torch
 from torch.nn import attention as torch_attention
 
-from tests.support.modded import CPU, SMALL, PretendGpu, QuickBfloat16, small_trainer
+from tests.support.modded import CPU, SMALL, PretendGpu, small_trainer
 from training_code.modded import preflight, windowed
 from training_code.modded.preflight import choose_attention, choose_head
 from training_code.modded.trainer import ModdedTrainer
 from training_code.modded.windowed import Banded, Flash
+from training_code.ops.emulation import EmulatedBfloat16
 from training_code.verify.plain.modded import PlainModdedTrainer
 
 A100, L40S, H100, B200 = (8, 0), (8, 9), (9, 0), (10, 0)
@@ -112,7 +113,7 @@ def test_a_gpus_whole_path_learns_as_the_plain_one_does(gpu, tmp_path):
         for runtime, family in ((GPU, ModdedTrainer), (CPU, PlainModdedTrainer))
     )
     assert (fast.choices["attention"], fast.choices["head"]) == ("FlashAttention 3", "FP8")
-    with QuickBfloat16():
+    with EmulatedBfloat16():
         got, expected = (
             [*(t.update(step)["train_loss"].item() for step in range(5)), t.validate(5)["val_loss"]]
             for t in (fast, plain)
