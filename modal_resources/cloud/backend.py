@@ -74,11 +74,13 @@ class ModalBackend:
             if self._inbox(call).post(launch.jobs[0]):
                 return True
             call.wait(lambda _: None)  # it has just closed, and holds its claims until it ends
-        self._check_scripts(launch)
         with translated(), tempfile.TemporaryDirectory() as scratch:
+            app, function = functions.for_launch(launch, Path(scratch))  # which needs the secrets
+            self._check_scripts(launch)
             call = calls.start(
                 self._shared,
-                *functions.for_launch(launch, Path(scratch)),
+                app,
+                function,
                 codec.dumps(launch),
                 claims=[*map(str, runs), *filter(None, [launch.worker])],
                 last_check=lambda: self._open_runs(launch),

@@ -10,6 +10,7 @@ from speedrun_assets.compare.rules import (
     differences,
     doubts,
     for_the_record,
+    lacking_the_metric,
     target_of,
 )
 from speedrun_assets.compare.sides import Side
@@ -26,6 +27,7 @@ _TOO_FEW_SEEDS = (
 def judge(baseline: Side, candidate: Side, rules: Rules | None = None) -> Verdict:
     rules = rules or Rules()
     rules.check()
+    lacking = list(lacking_the_metric(baseline, candidate, rules.metric))
     outcomes = (*baseline.outcomes, *candidate.outcomes)
     track, for_record = rules.track_of(outcomes), for_the_record(outcomes)
     target = target_of(baseline, outcomes, track)
@@ -46,7 +48,7 @@ def judge(baseline: Side, candidate: Side, rules: Rules | None = None) -> Verdic
     if grave and verdict.verdict == "win":
         summary = "No verdict, because of the first caveat. Settle that, and compare again."
         verdict = replace(verdict, verdict="not_comparable", summary=summary)
-    found = (*grave, *verdict.caveats, *caveats(old.side, new.side, timed=track != 3))
+    found = (*grave, *verdict.caveats, *lacking, *caveats(old.side, new.side, timed=track != 3))
     return replace(verdict, caveats=found, rules=replace(rules, track=track))
 
 

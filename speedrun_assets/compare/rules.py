@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from modal_resources.identity import RECORD_VAL_TOKENS
 from speedrun_assets.compare.sides import VAL_LOSS, Outcome, Side, mean
-from training_code.errors import SpeedrunError
+from training_code.errors import SpeedrunError, unknown
 from training_code.recipes.base import TARGET_LOSS
 
 TARGETS = {1: TARGET_LOSS, 2: 2.92, 3: TARGET_LOSS}
@@ -106,6 +106,20 @@ def doubts(outcomes: Sequence[Outcome], rules: Rules) -> Iterator[str]:
             f"reads the first {_stated(sound, 'val_tokens')[0]} tokens as its rival does, "
             "declare that as val_tokens in its table. Nothing is trained again."
         )
+
+
+def lacking_the_metric(baseline: Side, candidate: Side, metric: str) -> Iterator[str]:
+    """Caveats. A baseline seldom logs the average that a candidate brings."""
+    if metric == VAL_LOSS:
+        return
+    fields = {
+        f for s in (baseline, candidate) for r in (*s.outcomes, *s.cut_short) for f in r.fields
+    }
+    if metric not in fields:
+        raise unknown("metric", metric, [VAL_LOSS, *sorted(fields)])
+    for role, side in (("Baseline", baseline), ("Candidate", candidate)):
+        if lacking := sum(metric not in run.fields for run in side.outcomes):
+            yield f"{role}: {lacking} of its runs log no {metric}, so their {VAL_LOSS} counts."
 
 
 def caveats(baseline: Side, candidate: Side, *, timed: bool) -> Iterator[str]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import NamedTuple, Self
 
-from training_code.errors import SpeedrunError, unknown
 from training_code.logs.reading import Log
 from training_code.logs.writing import Setup
 
@@ -31,15 +30,17 @@ class Outcome:
     curve: dict[int, Reading] = field(default_factory=dict)
     stalls: tuple[str, ...] = ()
     in_track_3s_style: bool = False
+    fields: frozenset[str] = frozenset()
+    """Of its log, beside `val_loss`."""
 
     @classmethod
     def of_log(cls, name: str, log: Log, metric: str) -> Self:
-        """As far as it got."""
-        fields = [(n, n.others | {VAL_LOSS: n.val_loss}) for n in log.lines]
-        stated = [(n, loss) for n, values in fields if (loss := values.get(metric)) is not None]
-        if log.validations and not stated:
-            known = {key for line in log.validations for key in (VAL_LOSS, *line.others)}
-            raise SpeedrunError(f"In {name}: {unknown('metric', metric, sorted(known))}")
+        """As far as it got. One that lacks `metric` stands on its plain validation loss."""
+        fields = frozenset(name for line in log.lines for name in line.others)
+        readings = (
+            (n, n.others.get(metric) if metric in fields else n.val_loss) for n in log.lines
+        )
+        stated = [(line, loss) for line, loss in readings if loss is not None]
         curve = {line.step: Reading(loss, line.train_time_s) for line, loss in stated}
         last = curve[max(curve)] if curve else Reading(math.nan, None)
         return cls(
@@ -49,6 +50,7 @@ class Outcome:
             train_time_s=last.train_time_s,
             setup=log.setup,
             curve=curve,
+            fields=fields,
             stalls=tuple(log.stalls),
             in_track_3s_style=log.in_track_3s_style,
         )

@@ -188,7 +188,7 @@ def test_only_updates_are_on_the_clock_and_it_continues(job, home, before_update
 
         return slow
 
-    monkeypatch.setattr(loop, "time", Time)
+    monkeypatch.setattr(clock, "time", Time)
     for name, seconds in {"update": 1, "validate": 100, "state": 1000}.items():
         monkeypatch.setattr(TRAINER, name, taking(seconds, getattr(TRAINER, name)))
     before_update[8] = crash

@@ -13,7 +13,7 @@ SPRINTS = {
     ),
     "tyler_step_2": Sprint(
         tuned={"steps": 264, "adam_lr": 0.00491, "warmup_share": 0.025},
-        curve=((0, 7.785), (50, 5.236), (100, 4.586), (150, 4.304), (264, 3.908)),
+        curve=((0, 7.785), (50, 5.227), (100, 4.581), (150, 4.301), (264, 3.904)),
     ),
     "tyler_step_3": Sprint(
         tuned={"steps": 230, "adam_lr": 0.0158, "muon_lr": 0.0017},
@@ -36,7 +36,7 @@ SPRINTS = {
     ),
     "modded_nanogpt": Sprint(
         tuned={"steps": 147, "adam_lr": 0.032, "muon_lr": 0.092},
-        curve=((0, 7.6), (147, 3.91)),
+        curve=((0, 7.624), (50, 5.306), (100, 4.307), (147, 3.9)),
     ),
     "track_3": Sprint(
         tuned={"steps": 200, "head_lr": 0.0318, "muon_lr": 0.0333},

@@ -256,8 +256,9 @@ def test_a_leak_that_only_long_rows_show_is_refused(tmp_path):
 
 def test_awkward_but_ordinary_code_trains_alike_every_time(tmp_path):
     recipe = toy(3, muon_lr=None, code=idea(AWKWARD))
-    first, again = (trainer_for(recipe, tmp_path) for _ in range(2))
-    assert train(first, [0]) == train(again, [0])
+    assert train(first := trainer_for(recipe, tmp_path), [0]) == train(
+        trainer_for(recipe, tmp_path), [0]
+    )
     first.report()
 
     own = trainer_for(recipe, tmp_path)
