@@ -256,9 +256,9 @@ def test_a_leak_that_only_long_rows_show_is_refused(tmp_path):
 
 def test_awkward_but_ordinary_code_trains_alike_every_time(tmp_path):
     recipe = toy(3, muon_lr=None, code=idea(AWKWARD))
-    assert train(first := trainer_for(recipe, tmp_path), [0]) == train(
-        trainer_for(recipe, tmp_path), [0]
-    )
+    first = trainer_for(recipe, tmp_path)
+    losses = train(first, [0])
+    assert train(trainer_for(recipe, tmp_path), [0]) == losses
     first.report()
 
     own = trainer_for(recipe, tmp_path)
