@@ -79,7 +79,7 @@ def _is_timed(comparison: Comparison, series: Sequence[FinishedRun]) -> bool:
 def _repeat_stalled(
     plans: Sequence[Plan], series: Sequence[FinishedRun], session: AssetSession
 ) -> dict[RunId, FinishedRun]:
-    """Once each time. Where that costs money, not a run that is itself such a repeat."""
+    """Once each time. Where that costs money, not if a stall looks like the code's own doing."""
     runner, due = session.runner, {}
     for plan, run in zip(plans, series, strict=True):
         before = (
@@ -88,7 +88,8 @@ def _repeat_stalled(
             else None
         )
         is_a_repeat = isinstance(before, TrainResult) and before.stalls
-        if run.result.stalls and not (is_a_repeat and runner.usd_per_s(run.hardware)):
+        always = all(other.result.stalls for other in series if other.id.asset == run.id.asset)
+        if run.result.stalls and not ((is_a_repeat or always) and runner.usd_per_s(run.hardware)):
             session.say(f"Repeating {run.id}, because {run.result.stalls[0]}.", warning=True)
             due[run.id] = plan.request
     if not due:

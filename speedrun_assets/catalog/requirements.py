@@ -33,13 +33,17 @@ def read_requirements(path: Path, depth: int = 0) -> tuple[list[str], list[str]]
     return packages, indexes
 
 
-def check_index(url: str) -> None:
-    parts = urlsplit(url)
-    if "@" in parts.netloc:
+def refuse_passwords(address: str) -> None:
+    if re.search(r"https?://[^/\s]*@", address):
         raise SpeedrunError(
-            "An index's address holds a password, which every run would keep. Leave it out, and "
-            "install private packages in a Dockerfile."
+            "The address of a package or an index holds a password, which a submission would "
+            "publish. Leave it out, and install private packages in a Dockerfile."
         )
+
+
+def check_index(url: str) -> None:
+    refuse_passwords(url)
+    parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.netloc or not re.fullmatch(r"\S+", url):
         raise SpeedrunError(
             f"{url!r} is not an index. Give one like https://download.pytorch.org/whl/cu128."

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from speedrun_assets.catalog.requirements import check_index, read_requirements
+from speedrun_assets.catalog.requirements import check_index, read_requirements, refuse_passwords
 from training_code.data.spec import SMALL_VOCABS, VOCAB
 from training_code.errors import SpeedrunError, unknown
 from training_code.recipes.base import SPRINT_VOCAB
@@ -87,6 +87,8 @@ class ScriptTable:
         if self.requirements is not None:
             listed = read_requirements(_file(folder, "requirements", self.requirements))
             packages, indexes = listed[0] + packages, listed[1] + indexes
+        for package in packages:
+            refuse_passwords(package)
         for url in indexes:
             check_index(url)
         return Script(

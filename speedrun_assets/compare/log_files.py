@@ -34,10 +34,11 @@ def side_of_logs(path: Path, metric: str = VAL_LOSS) -> Side:
     caveats = [f"{a} is a copy of {b}, so it is not counted again." for a, b in copies.items()]
     runs = {n: Outcome.of_log(n, log, metric) for n, log in logs.items() if n not in copies}
     short = [run for n, run in runs.items() if not (logs[n].final or logs[n].diverged)]
-    ends = {run.steps if run.steps in run.curve else 0 for run in short}
-    if len(short) == len(runs) > 1 and len(ends) == 1 and (step := ends.pop()):
-        caveats.append(f"Every run stops early, at step {step}. That is taken to be on purpose.")
-        short = []
+    step = max(run.steps for run in runs.values())
+    furthest = [run for run in short if run.steps == step and step in run.curve]
+    if len(short) == len(runs) and len(furthest) > 1 and step:
+        caveats.append(f"{len(furthest)} runs stop at step {step}. That is taken to be on purpose.")
+        short = [run for run in short if run not in furthest]
     if unread:
         caveats.append(
             f"Not read: {', '.join(entry.name for entry in unread)}. Logs stand side by side, "
@@ -62,7 +63,7 @@ def without_other_files(log: bytes, files: dict[str, bytes]) -> bytes:
 
 
 def _copies(logs: dict[str, reading.Log]) -> dict[str, str]:
-    """Each with its original. Captured output lacks the header, and may end sooner."""
+    """Each with its original. Captured output lacks the header, and may be only a part."""
     readings = {
         name: [repr((n.step, n.val_loss, n.train_time_s)) for n in log.validations if n.step]
         for name, log in logs.items()
@@ -75,16 +76,16 @@ def _copies(logs: dict[str, reading.Log]) -> dict[str, str]:
     def repeats(name: str, original: str) -> bool:
         ours, theirs = logs[name], logs[original]
         seeds = {ours.setup.seed, theirs.setup.seed} - {None}
-        same = readings[original][: len(readings[name])] == readings[name]
+        same = set(readings[name]) <= set(readings[original])
         return same and len(seeds) < 2 and ours.diverged <= theirs.diverged
 
-    copies, by_first_reading = {}, defaultdict[str, list[str]](list)
+    copies, originals = {}, defaultdict[str, list[str]](list)
     for name in sorted(filter(readings.get, logs), key=how_much_it_says, reverse=True):
-        originals = by_first_reading[readings[name][0]]
-        if original := next((other for other in originals if repeats(name, other)), None):
+        if original := next((o for o in originals[readings[name][0]] if repeats(name, o)), None):
             copies[name] = original
         else:
-            originals.append(name)
+            for each in readings[name]:
+                originals[each].append(name)
     return copies
 
 

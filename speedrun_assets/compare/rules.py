@@ -119,7 +119,7 @@ def lacking_the_metric(baseline: Side, candidate: Side, metric: str) -> Iterator
         raise unknown("metric", metric, [VAL_LOSS, *sorted(fields)])
     for role, side in (("Baseline", baseline), ("Candidate", candidate)):
         if lacking := sum(metric not in run.fields for run in side.outcomes):
-            yield f"{role}: {lacking} of its runs log no {metric}, so their {VAL_LOSS} counts."
+            yield f"{role}: {lacking} of its runs end without {metric}, so their {VAL_LOSS} counts."
 
 
 def caveats(baseline: Side, candidate: Side, *, timed: bool) -> Iterator[str]:

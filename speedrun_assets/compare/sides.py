@@ -35,8 +35,9 @@ class Outcome:
 
     @classmethod
     def of_log(cls, name: str, log: Log, metric: str) -> Self:
-        """As far as it got. One that lacks `metric` stands on its plain validation loss."""
-        fields = frozenset(name for line in log.lines for name in line.others)
+        """As far as it got. One that ends without `metric` stands on its plain validation loss."""
+        end = log.validations[-1].step if log.validations else 0
+        fields = frozenset(name for line in log.lines if line.step >= end for name in line.others)
         readings = (
             (n, n.others.get(metric) if metric in fields else n.val_loss) for n in log.lines
         )

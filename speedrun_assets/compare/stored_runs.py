@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modal_resources.identity import RunKey, pool
+from modal_resources.planning.request import code_version_of
 from modal_resources.runs import FinishedRun, Run, Runs
 from speedrun_assets.catalog import Catalog
 from speedrun_assets.catalog.toml import Comparison
@@ -23,6 +24,7 @@ from speedrun_assets.selection import SERIES_SEEDS
 from training_code.errors import SpeedrunError
 from training_code.logs import reading, writing
 from training_code.logs.writing import Setup
+from training_code.recipes.script import Script
 from training_code.runs import layout
 from training_code.runs.fingerprint import numerical_files
 from training_code.runs.jobs import Job, ScriptJob, TrainJob
@@ -51,6 +53,13 @@ class StoredSides:
             else:
                 why = run.problem or (ending.message if ending else "It has not finished.")
                 caveats.append(f"{run.id.name} has no result, so it is not counted. {why}")
+        if not all(self._is_as_declared(run.job) for run in finished):
+            caveats.append("its code or packages have changed since these runs.")
+        first_take = min((run.id.take for run in finished), default=1)
+        if later := [r.id.name for r in finished if r.job.part_of and r.id.take > first_take]:
+            caveats.append(
+                f"{', '.join(later)} ran again in a later job, on Modal on another machine."
+            )
         return Side(
             name=asset,
             outcomes=tuple(outcomes),
@@ -69,8 +78,7 @@ class StoredSides:
 
         every = self.runs.all(model.id.asset)
         siblings = sorted(filter(is_a_sibling, every), key=lambda r: r.job.seed if r.job else 0)
-        changes = captions.overrides(model.job, self.catalog.trainables.get(model.id.asset))
-        side = self.of(captions.caption(model.id.asset, changes), siblings)
+        side = self.of(self._caption(model.job), siblings)
         if len(siblings) == len(every):
             return side
         caveat = (
@@ -102,13 +110,20 @@ class StoredSides:
                 f"{comparison.name}`, or name the --target that it ran on."
             )
         latest = [run for _, run in sorted(max(whole, key=recency).items())]
-        old, new = self.of(assets[0], latest[0::2]), self.of(assets[1], latest[1::2])
+        old, new = (
+            self.of(self._caption(runs[0].job), runs) for runs in (latest[0::2], latest[1::2])
+        )
         if len(old.outcomes + new.outcomes) < len(latest) and not (old.diverged or new.diverged):
             raise SpeedrunError(
                 f"{comparison.name} is unfinished, and part of a series proves nothing. "
                 f"Continue it with `speedrun run {comparison.name}`."
             )
         return old, new
+
+    def _caption(self, job: Job | None) -> str:
+        assert job
+        asset = job.run.asset
+        return captions.caption(asset, captions.overrides(job, self.catalog.trainables.get(asset)))
 
     def _outcome(self, run: FinishedRun) -> Outcome:
         result, graphs = run.result, run.result.choices.get("graphs")
@@ -124,8 +139,10 @@ class StoredSides:
         if (script := self.catalog.scripts.get(run.id.asset)) and script.val_tokens:
             alike = isinstance(run.job, ScriptJob) and run.job.files == script.files
             setup = replace(setup, val_tokens=script.val_tokens + 1) if alike else setup
+        log = reading.Log()
+        if self.metric != VAL_LOSS or isinstance(run.job, ScriptJob):
+            log = [log, *reading.parse(self._read(run, layout.LOG))][-1]
         if self.metric != VAL_LOSS:
-            log = reading.parse(self._read(run, layout.LOG))[-1]
             found = Outcome.of_log(run.id.name, log, self.metric)
             return replace(found, setup=setup, stalls=result.stalls)
         return Outcome(
@@ -136,13 +153,23 @@ class StoredSides:
             setup=setup,
             curve={p.step: Reading(p.val_loss, p.train_time_s) for p in result.curve},
             stalls=result.stalls,
+            in_track_3s_style=log.in_track_3s_style,
         )
+
+    def _is_as_declared(self, job: Job) -> bool:
+        """Apart from what `--set` may have changed."""
+        trainable = self.catalog.trainables.get(job.run.asset)
+        if isinstance(job, ScriptJob) and isinstance(trainable, Script):
+            return job.code_version == code_version_of(
+                replace(trainable, env=job.env, args=job.args)
+            )
+        return "code" not in captions.overrides(job, trainable)
 
     def _facts(self, job: Job) -> dict[str, str]:
         if not isinstance(job, ScriptJob):
             return {}
         script = self.catalog.scripts.get(job.run.asset)
-        declared = script and script.files == job.files
+        declared = self._is_as_declared(job)
         return {
             "Arguments": shlex.join([job.script, *job.args]),
             "Environment": shlex.join(f"{name}={value}" for name, value in job.env.items()),
@@ -168,8 +195,8 @@ class StoredSides:
             if not entry.is_dir and entry.path.suffix in (".txt", ".log"):
                 content = self.runs.store.read(entry.path)
                 logs = reading.parse(content, entry.path)
-                final = logs[0].final if len(logs) == 1 else None
-                if final and final.val_loss == run.result.final.val_loss:
+                losses = [n.val_loss for n in logs[0].validations] if len(logs) == 1 else []
+                if losses and losses[-1] == run.result.final.val_loss:
                     return content
         return None
 

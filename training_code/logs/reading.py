@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from training_code.logs import stalls
-from training_code.logs.writing import RULE, SETUP, STALL, Setup
+from training_code.logs.writing import RULE, SETUP, STALL, STOPPED, Setup
 from training_code.runs import codec
 
 _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf)"
@@ -51,6 +51,8 @@ class Log:
     setup: Setup = field(default_factory=Setup)
     lines: list[Line] = field(default_factory=list)
     peak_memory_mib: float | None = None
+    stopped: bool = False
+    """Our runner saw its script end well."""
     stated_stalls: list[str] = field(default_factory=list)
     in_track_3s_style: bool = False
     """Five decimals, and a clock in seconds."""
@@ -66,12 +68,16 @@ class Log:
             return None
         last = self.validations[-1]
         # A run that stops at the target ends early, but still reports its memory.
-        ended = last.step >= (last.steps or 1) or self.peak_memory_mib is not None
+        ended = last.step >= (last.steps or 1) or self.peak_memory_mib is not None or self.stopped
         return last if ended and last.step == self.lines[-1].step else None
 
     @property
     def diverged(self) -> bool:
-        return self.final.diverged if self.final else any(line.diverged for line in self.lines)
+        if self.final:
+            return self.final.diverged
+        # Earlier on, an average that has not begun may be printed as NaN.
+        last = (v for line in self.lines[-2:] for name, v in line.others.items() if "loss" in name)
+        return any(line.diverged for line in self.lines) or not all(map(math.isfinite, last))
 
     @property
     def stalls(self) -> list[str]:
@@ -86,13 +92,16 @@ def parse_line(text: str) -> Line | None:
     if llmc := _LLMC.search(text):
         line, loss = Line(step=int(llmc[1]), steps=None, train_time_s=None), float(llmc[3])
         return replace(line, val_loss=loss) if llmc[2] == "tel" else replace(line, train_loss=loss)
-    if not ((step := _STEP.search(text)) and (time := _TIME.search(text, step.end()))):
+    if not (step := _STEP.search(text)):
         return None
+    time = _TIME.search(text, step.end())
     fields = {name.lower(): float(value) for name, value in _FIELD.findall(text, step.end())}
+    if not (time or any("loss" in name and not math.isfinite(v) for name, v in fields.items())):
+        return None
     return Line(
         step=int(step[1]),
         steps=int(step[2]),
-        train_time_s=float(time[1]) / (1000 if time[2] == "ms" else 1),
+        train_time_s=float(time[1]) / (1000 if time[2] == "ms" else 1) if time else None,
         train_loss=fields.pop("train_loss", None),
         val_loss=fields.pop("val_loss", None),
         others={k: v for k, v in fields.items() if k not in ("train_time", "step_avg")},
@@ -114,6 +123,8 @@ def parse(content: bytes, source: object = "the log") -> list[Log]:
             log.in_track_3s_style |= bool(_TRACK_3.search(text))
         elif match := _MEMORY.search(text):
             log.peak_memory_mib = float(match[1]) if log.lines else None
+        elif text == STOPPED:
+            log.stopped = True
         elif text.startswith(STALL):
             log.stated_stalls.append(text.removeprefix(STALL))
         elif text.startswith(SETUP) and text.endswith("}"):  # or it was cut short
@@ -131,7 +142,20 @@ def parse(content: bytes, source: object = "the log") -> list[Log]:
             gpus[row[1]] += 1
             hardware = ", ".join(f"{count} x {name}" for name, count in gpus.items())
             log.setup = replace(log.setup, hardware=hardware)
-    return [log for log in logs if log.lines or log.setup != Setup()]
+    return _rejoined([log for log in logs if log.lines or log.setup != Setup()])
+
+
+def _rejoined(logs: list[Log]) -> list[Log]:
+    """A run that was started again from a checkpoint is one run, whatever its clock did."""
+    joined: list[Log] = []
+    for log in logs:
+        last = joined[-1] if joined else Log()
+        broken_off = last.lines and log.lines and not (last.final or last.diverged)
+        if broken_off and (first := log.lines[0]).step > max(last.lines[0].step, 1):
+            earlier = [line for line in joined.pop().lines if line.step < first.step]
+            log = replace(log, setup=last.setup, lines=earlier + log.lines)
+        joined.append(log)
+    return joined
 
 
 def starts_over(previous: Line, line: Line) -> bool:

@@ -6,6 +6,7 @@ from statistics import median
 
 _NEIGHBOURS = 5
 _SLOWER = 5
+_MANY_UPDATES, _SLOWER_THAN_BOTH = 10, 1.3
 _LEAST_S, _LEAST_SHARE = 1.0, 0.005
 _QUEUED_SHARE = 0.25
 _COMPILING_UPDATES = 3
@@ -29,7 +30,12 @@ def in_updates(clock: Mapping[int, float], *, warmed_up: bool) -> list[str]:
     for index, (updates, seconds, step) in enumerate(timed):
         near = timed[max(index - _NEIGHBOURS, 0) : index] + timed[index + 1 :][:_NEIGHBOURS]
         usual_s = updates * median(s / n for n, s, _ in near) if near else seconds
-        if seconds > _SLOWER * usual_s and _matters(seconds - usual_s, max(clock.values())):
+        slow = seconds > _SLOWER * usual_s
+        # Between two validations a pause is diluted. A new stage is slower than one side only.
+        if updates >= _MANY_UPDATES and 0 < index < len(timed) - 1:
+            beside = (s / n for n, s, _ in (timed[index - 1], timed[index + 1]))
+            slow = seconds > _SLOWER_THAN_BOTH * (usual_s := updates * max(beside))
+        if slow and _matters(seconds - usual_s, max(clock.values())):
             lost[step] = seconds - usual_s
     if not lost:
         return []

@@ -17,6 +17,7 @@ from training_code.runs.jobs import Job, ScriptJob, TrainJob
 
 RULE = "=" * 100
 SETUP, STALL = "speedrun setup: ", "speedrun stall: "
+STOPPED = "speedrun: the script ended well, before its last step"
 
 _SOURCE_CODE = (".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh")
 

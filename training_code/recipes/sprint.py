@@ -36,7 +36,7 @@ SPRINTS = {
     ),
     "modded_nanogpt": Sprint(
         tuned={"steps": 147, "adam_lr": 0.032, "muon_lr": 0.092},
-        curve=((0, 7.624), (50, 5.306), (100, 4.307), (147, 3.9)),
+        curve=((0, 7.624), (50, 5.307), (100, 4.309), (147, 3.903)),
     ),
     "track_3": Sprint(
         tuned={"steps": 200, "head_lr": 0.0318, "muon_lr": 0.0333},

@@ -219,6 +219,9 @@ class _Report:
         path = self._run_dir / layout.LOG
         runs = reading.parse(path.read_bytes(), path)
         log = next((run for run in reversed(runs) if run.lines), reading.Log())
+        if log.lines and not log.final and log.lines[-1].step and log.lines[-1] in log.validations:
+            log.stopped = True  # on purpose, as some results of track 3 do
+            self.add(f"{writing.STOPPED}\n", 0)
         if log.final is None or log.final.train_time_s is None:
             raise SpeedrunError(
                 f"{self._job.script} printed no final loss. On rank 0, make its last step print "

@@ -82,6 +82,14 @@ def test_it_keeps_its_files_and_gets_only_what_its_table_names(fork, cloud, home
     assert all("WANDB_API_KEY" not in call.env for call in cloud.calls)
 
 
+def test_one_that_stops_early_on_purpose_is_whole_and_tells_its_track(fork, home, tmp_path):
+    text = SCRIPT.replace("/1 ", "/9 ").replace("4.0 train_time:10ms", "4.00000 train_time:0.010s")
+    (tmp_path / "fork" / "train.py").write_text(text)
+    run = fork("run").json
+    assert side_of_logs(Path(run["run_dir"])).outcomes[0].steps == run["steps"] == 1
+    assert "--track 3" in invoke("compare", "fork", "fork", home=home).out
+
+
 def test_only_the_tables_variables_enter_the_fingerprint(fork):
     def fingerprint(table="", **variables):
         return fork("plan", table=table, **variables).json["fingerprint"]
@@ -102,6 +110,7 @@ def test_only_the_tables_variables_enter_the_fingerprint(fork):
         ("", ("--set", "steps=3"), "Set env.NAME=VALUE, or args"),
         ("cuda = 13", (), 'a version like "13.1"'),
         ('index_urls = ["https://me:key@example.com"]', (), "holds a password"),
+        ('packages = ["p @ https://me:key@example.com/p.whl"]', (), "holds a password"),
         ('requirements = "train.py"', (), "not a package, an index or -r FILE"),
         ("env.LR = [1]", (), "Give text or a number"),
         ('packages = ["--index-url=x"]', (), "List each as pip takes it"),

@@ -211,6 +211,7 @@ def shifted(ms, after):
 
 LOSSES = [3.2701, 3.2705, 3.2708, 3.2703]
 ON = "Running PyTorch 2.11.0 compiled for CUDA 12.8 on NVIDIA H100 with world_size {}\n"
+AGAIN = "Running PyTorch 2.11.0\nstep:21/"
 
 
 @pytest.mark.parametrize(
@@ -225,6 +226,24 @@ ON = "Running PyTorch 2.11.0 compiled for CUDA 12.8 on NVIDIA H100 with world_si
         ),
         ({"edit": shifted(15_000, 17)}, {}, "not_comparable", "stalled for 15.0 s at step 17"),
         ({}, {"edit": shifted(-20_000, 21)}, "not_comparable", "its clock restarts"),
+        (
+            {},
+            {"edit": lambda n, t: shifted(-20_000, 21)(n, t).replace("step:21/", AGAIN)},
+            "not_comparable",
+            "its clock restarts",
+        ),
+        (
+            {"edit": lambda n, t: re.sub(r"step:\S+ train.*\n", "", shifted(15_000, 17)(n, t))},
+            {},
+            "not_comparable",
+            "stalled for 15.0 s at step 20",
+        ),
+        (
+            {},
+            {"edit": lambda n, t: t[: t.index("step:21/")] + "step:21/40 loss:nan" if n else t},
+            "no_win",
+            "diverged in 1.txt",
+        ),
         (
             {},
             {"update_ms": 900, "edit": lambda n, t: t[: t.index("step:21/")] if n > 1 else t},
@@ -261,12 +280,12 @@ def test_one_stalled_run_is_left_out_of_the_time_alone(verdict):
     assert (old["n"], old["stalled"], old["mean_time_s"]) == (4, 1, pytest.approx(40.08))
 
 
-def test_captured_output_is_a_copy_even_if_it_is_packed_or_ends_sooner(verdict):
+def test_captured_output_is_a_copy_even_if_it_is_packed_or_only_a_part(verdict):
     series("old", LOSSES)
     series("new", LOSSES[:3], 900, header=ON.format(8))
     for run in range(3):
         text = Path(f"new/{run}.txt").read_text().removeprefix(ON.format(8))
-        text = text[: text.index("step:31/")] if run else text.replace("step:", "0: step:")
+        text = (text.replace("step:", "0: step:"), *text.split("step:31/40"))[run]
         Path(f"new/slurm-{run}.out.gz").write_bytes(gzip.compress(text.encode()))
     found = verdict("old", "new")
     assert found["candidate"]["n"] == 3
