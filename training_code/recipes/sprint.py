@@ -1,32 +1,32 @@
 """Each recipe's entry in the race at sprint scale.
 
-The values are the winners of the searches in `tuning/speedrun.toml`. A curve is the mean of the
-seeds 101 to 105, which those never used.
+The values come from the searches in `tuning/speedrun.toml`. A curve is the mean of
+five seeds that tuning never used.
 """
 
 from training_code.recipes.experiment import Sprint
 
 SPRINTS = {
     "tyler_step_1": Sprint(
-        tuned={"steps": 1199, "adam_lr": 0.0043, "warmup_share": 0.4, "val_every": 100},
-        curve=((0, 7.6), (1199, 3.91)),
+        tuned={"steps": 1260, "adam_lr": 0.0043, "warmup_share": 0.4, "val_every": 100},
+        curve=((0, 7.664), (200, 5.318), (400, 4.588), (1000, 4.095), (1260, 3.911)),
     ),
     "tyler_step_2": Sprint(
         tuned={"steps": 264, "adam_lr": 0.00491, "warmup_share": 0.025},
         curve=((0, 7.785), (50, 5.227), (100, 4.581), (150, 4.301), (264, 3.904)),
     ),
     "tyler_step_3": Sprint(
-        tuned={"steps": 230, "adam_lr": 0.0158, "muon_lr": 0.0017},
-        curve=((0, 7.6), (230, 3.91)),
+        tuned={"steps": 240, "adam_lr": 0.0158, "muon_lr": 0.0017},
+        curve=((0, 7.6), (240, 3.91)),
     ),
     "tyler_step_4": Sprint(
-        tuned={"steps": 233, "adam_lr": 0.01, "muon_lr": 0.0015},
-        curve=((0, 7.6), (233, 3.91)),
+        tuned={"steps": 243, "adam_lr": 0.01, "muon_lr": 0.0015},
+        curve=((0, 7.6), (243, 3.91)),
         caveat="No gain here, since it changes only how the tokens are read.",
     ),
     "tyler_step_5": Sprint(
-        tuned={"steps": 227, "adam_lr": 0.0161, "muon_lr": 0.00159},
-        curve=((0, 7.6), (227, 3.91)),
+        tuned={"steps": 237, "adam_lr": 0.0161, "muon_lr": 0.00159},
+        curve=((0, 7.6), (237, 3.91)),
         caveat="No gain here, since so short a run's logits stay far below the cap.",
     ),
     "tyler_step_6": Sprint(
@@ -40,6 +40,6 @@ SPRINTS = {
     ),
     "track_3": Sprint(
         tuned={"steps": 200, "head_lr": 0.0318, "muon_lr": 0.0333},
-        curve=((0, 7.6), (200, 3.91)),
+        curve=((0, 7.625), (50, 4.567), (100, 4.158), (150, 3.879), (200, 3.73)),
     ),
 }

@@ -11,7 +11,7 @@ from training_code.recipes.base import (
 
 SPRINT_TARGET_LOSS = 3.93
 """1.7465 bits a byte."""
-TRACK_3_SPRINT_LOSS = 3.8
+TRACK_3_SPRINT_LOSS = 3.75
 
 _TARGETS = {
     ("full", "fineweb", None): TARGET_LOSS,

@@ -233,10 +233,10 @@ AGAIN = "Running PyTorch 2.11.0\nstep:21/"
             "its clock restarts",
         ),
         (
-            {"edit": lambda n, t: re.sub(r"step:\S+ train.*\n", "", shifted(15_000, 17)(n, t))},
+            {"edit": lambda n, t: re.sub(r"step:\S+ train.*\n", "", shifted(15_000, 25)(n, t))},
             {},
             "not_comparable",
-            "stalled for 15.0 s at step 20",
+            "stalled for 15.0 s at step 30",
         ),
         (
             {},
