@@ -89,7 +89,8 @@ def speller(vocab: int) -> Callable[[Tokens], Tokens]:
     def spell(tokens: Tokens) -> Tokens:
         counts = lengths[tokens]
         shifts = np.repeat(ends[tokens] - counts.cumsum(), counts)
-        return pieces.take(np.arange(len(shifts)) + shifts)
+        spelled: Tokens = pieces[np.arange(len(shifts)) + shifts]
+        return spelled
 
     return spell
 
