@@ -62,7 +62,8 @@ def alternatives(settings: Settings, plan: Callable[[str], Sequence[Plan]]) -> l
         raise misfit or SpeedrunError("No GPU suits --nodes and --procs. Leave out --procs.")
 
     def rank(each: Alternative) -> tuple[float, ...]:
-        cost, time = each.cost_usd, round(each.seconds)
+        runs = sum(plan.runs for plan in each.plans)  # a budget buys more trials on some
+        cost, time = each.cost_usd / runs, round(each.seconds) / runs
         order = (cost, time) if criterion(settings) == "cheapest" else (time, cost)
         return (-each.runs_begun, each.refused, each.seconds > settings.timeout_s, *order)
 

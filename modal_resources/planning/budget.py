@@ -27,6 +27,8 @@ class Plan:
     refusal: str | None = None
     """Why launching it would be a waste."""
     compile_s: float = 0.0
+    runs: int = 1
+    """That it stands for, if it is a search's."""
     """Of `seconds`."""
 
     @property

@@ -103,6 +103,7 @@ class Searcher:
             basis=self._guess.basis,
             refusal=None if trials or self.trials else self._too_poor(typical_s),
             compile_s=compile_s,
+            runs=max(trials, 1),
         )
 
     def trials_left(self) -> int:

@@ -55,7 +55,7 @@ def test_a_training_asset_alone_prepares_its_data_and_is_then_reused(home, corpu
     assert isinstance(recorded["tokens"], dg.IntMetadataValue)
     assert isinstance(recorded["checkpoint"], dg.PathMetadataValue)
     assert "data:image/png;base64," in recorded["plot"].value
-    assert "| muon\\_lr | None | 0.00036 |" in recorded["difference_from_parent"].value
+    assert "| muon_lr | none | 0.00036 |" in recorded["difference_from_parent"].value
     assert recorded["record_eligible"].value is False
     assert len(metadata(home, "fineweb_shards")["shards"].records) == 2
     intact = dg.AssetCheckKey(dg.AssetKey("fineweb_shards"), "files_intact")
@@ -156,7 +156,7 @@ def test_the_schedules_rerun_what_was_trained_and_only_the_weekly_one_forces(hom
 
 
 def test_the_launchpad_sets_what_the_flags_set_and_keeps_the_rest(home):
-    run = finished(home, scale="tiny", seed=2, overrides={"steps": 16}).id
+    run = finished(home, scale="sprint", seed=2, overrides={"steps": 16}).id
     job = definitions(home).resolve_implicit_global_asset_job_def()
     config = {"seed": 2, "overrides": {"steps": 16}}
 

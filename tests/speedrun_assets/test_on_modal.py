@@ -396,7 +396,8 @@ def test_paying_again_after_an_upgrade_takes_force(cloud, home, tmp_path, monkey
 
     finished(cloud.file(""), "tyler_step_4", target="modal", gpu="L4")
     outcome = cli.invoke("run", "tyler_step_4", *asked, home=home)
-    assert json.loads(outcome.out)["reused"]
+    reused, failed = sorted(map(json.loads, outcome.out.splitlines()), key=len, reverse=True)
+    assert reused["reused"] and (failed["asset"], failed["status"]) == (asset, "failed")
     refusal = outcome.refusal
     assert f"{run.id} is finished, and differs only in the numerical code" in refusal
     assert "--force" in refusal

@@ -89,7 +89,7 @@ def meta_gpu(ranks, rank=0, compiled=True):
         gpu.graphs.append(graph)
         return aot_eager_decomp_partition(graph, inputs)
 
-    def compile_without_triton(function, **options):
+    def compile_without_triton(function=None, **options):
         return real_compile(function, **options | {"backend": backend})
 
     dist.Backend.register_backend("counting", lambda *_: _CountingGroup(gpu), devices=["meta"])

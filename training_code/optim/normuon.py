@@ -53,7 +53,7 @@ class NorMuon:
             torch.tensor((self._lr * lr_factor, momentum, self._decay)), self._device
         )
         weights, grad = self.bank.own_weights, self.bank.own_grad
-        self._update(weights, grad, self._gains, scalars, self._iterations, **self.state)
+        self._update(weights, grad, self._gains, self._iterations, scalars, **self.state)
 
     def adopt_weights(self) -> None:
         """After the model's weights were set from outside."""
@@ -64,8 +64,8 @@ def _update(
     weights: Tensor,
     grad: Tensor,
     gains: Tensor,
-    scalars: Tensor,
     iterations: int,
+    scalars: Tensor,
     *,
     master: Tensor,
     momentum: Tensor,

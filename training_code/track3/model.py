@@ -114,6 +114,6 @@ def _rms(x: Tensor) -> Tensor:
 
 def _rope_cos_sin(seq_len: int, head_size: int) -> Tensor:
     """[2, tokens, 1, head size / 2]. Half of the pairs do not turn, and match on content alone."""
-    turning = (1 / 1024) ** torch.linspace(0, 1, head_size // 4)
-    angles = torch.outer(torch.arange(seq_len), F.pad(turning, (0, len(turning))))[:, None]
+    turning = 1024 ** -torch.linspace(0, 1, head_size // 4)
+    angles = torch.arange(seq_len)[:, None, None] * F.pad(turning, (0, len(turning)))
     return torch.stack((angles.cos(), angles.sin()))

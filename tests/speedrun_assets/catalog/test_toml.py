@@ -132,7 +132,7 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         ('["--fast"]', '"--fast"', "args must be a list"),
         ("minutes = 9", "minutes = 0", "minutes is 0"),
         ('candidate = "fork"', 'candidate = "frok"', "comparisons.duel: .* Did you mean 'fork'"),
-        ("runs = 3", "runs = 1", "Set it to 2 or more"),
+        ("runs = 3", "runs = 1", "from 2 to 500"),
     ],
 )
 def test_a_mistake_names_its_place_and_remedy(load, old, new, message):

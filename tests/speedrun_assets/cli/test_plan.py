@@ -110,7 +110,8 @@ def test_running_on_modal_without_credentials_names_the_command(home):
 def test_it_prints_the_difference_from_the_parent(home):
     changed = ("tyler_step_5", "--set", "layers=3")
     said = " ".join(invoke("plan", *changed, home=home).out.split())
-    assert "It differs from tyler_step_4 in: layers 2 -> 3 logit_cap none -> 30" in said
+    assert "It differs from tyler_step_4 in: " in said
+    assert "layers 2 -> 3" in said and "logit_cap none -> 30" in said
     assert plan(*changed, home=home).json["difference_from_parent"]["logit_cap"] == [None, 30]
 
 

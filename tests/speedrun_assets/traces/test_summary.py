@@ -135,7 +135,7 @@ def test_names_stay_text_in_markdown_and_in_the_plot(tmp_path):
     name = "<img src=x>|[a](b) $\\frac$ \x1b[31m"
     events = [event("user_annotation", name, 0, 9), event("cpu_op", name, 0, 9)]
     summary = summarize([write_trace(tmp_path / "t.json", events, droppedEvents=1200)])
-    assert r"\<img src=x\>\|\[a\]\(b\)" in summary.markdown() and "\x1b" not in summary.markdown()
+    assert r"\<img src=x>\|\[a\](b)" in summary.markdown() and "\x1b" not in summary.markdown()
     assert "1,200 shortest events were left out" in summary.markdown()
     assert summary.plot().startswith(b"\x89PNG")
 

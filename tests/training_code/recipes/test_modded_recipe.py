@@ -40,7 +40,7 @@ def test_every_scale_uses_every_technique(scale):
     assert all(schedule.stages)
     assert schedule.untie_step + 2 < recipe.steps
     assert schedule.windows(recipe.steps - 1).long < min(recipe.max_doc, recipe.micro_tokens[2])
-    assert recipe.padded_vocab == 50304
+    assert recipe.padded_vocab == (2048 if scale == "sprint" else 50304)
     assert codec.decode(Recipe, codec.encode(recipe), "recipe") == recipe
 
 

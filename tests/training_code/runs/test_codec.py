@@ -34,7 +34,7 @@ def test_every_recipe_survives_json(name, scale):
 def test_whoever_can_name_a_job_can_decode_every_recipe():
     code = "from training_code.runs.jobs import Recipe; print(*sorted(Recipe.kinds()))"
     kinds = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert kinds == ["ladder", "modded", "pairs"]
+    assert kinds == ["ladder", "modded", "pairs", "track3"]
 
 
 @given(st.sampled_from(sorted(SPEC)), JSON)
