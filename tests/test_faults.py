@@ -111,9 +111,10 @@ class Site:
         return client
 
     def outcome(self, client):
-        """The asset's line of JSON, if the command printed one."""
+        """The asset's line of JSON, unless it failed."""
         lines = map(json.loads, client.communicate()[0].splitlines())
-        return next((line for line in lines if line["asset"] == self.asset), None)
+        ours = (line for line in lines if line["asset"] == self.asset)
+        return next((line for line in ours if line["status"] == "finished"), None)
 
     def finish(self, client):
         outcome = self.outcome(client)
@@ -305,7 +306,7 @@ def test_a_shard_that_is_overwritten_fails_the_job_by_name(
     assert site.finish(site.start())["weights_sha256"] == unbroken(LADDER_STEP, 1)["weights_sha256"]
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_two_commands_at_once_train_once(make_site, unbroken):
     site = make_site(LADDER_STEP)
     outcomes = [site.finish(client) for client in (site.start(), site.start())]

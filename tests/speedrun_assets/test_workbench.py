@@ -209,7 +209,7 @@ print(json.dumps([loss, model.generate("The", seed=3, max_tokens=9)]))
 """
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_a_compiled_two_rank_checkpoint_works_in_a_fresh_process(home):
     settings = "--procs", 2, "--set", "compile=true", "--set", "precision=float32"
     run = cli.invoke("run", "tyler_step_2", *settings, "--json", home=home).json

@@ -138,7 +138,7 @@ def test_each_kind_of_call_fails_once(site, action, name):
         assert len(cloud.calls) <= 1
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["deadline", "rate limit"])
 @pytest.mark.parametrize("action", [launch, attach, plan, cancel])
 def test_each_call_in_turn_fails_once(modal_cloud, tmp_path, action, name):

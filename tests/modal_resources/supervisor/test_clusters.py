@@ -100,7 +100,7 @@ def is_loopback(ip):
     return ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("launcher", ["torchrun", "ray"])
 def test_two_nodes_train_as_one_node_with_two_ranks(trained, launcher):
     (one_node, _), (cluster, _) = trained("torchrun", 1, 2), trained(launcher, 2, 1)
@@ -118,7 +118,7 @@ def test_two_nodes_train_as_one_node_with_two_ranks(trained, launcher):
         pytest.param("torchrun", 1, 2, marks=pytest.mark.soak),
         pytest.param("torchrun", 2, 1, marks=pytest.mark.soak),
         pytest.param("ray", 1, 1, marks=pytest.mark.exhaustive),
-        pytest.param("ray", 2, 1, marks=pytest.mark.soak),
+        pytest.param("ray", 2, 1, marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_local_job_listens_only_on_loopback(trained, launcher, nodes, procs):
@@ -129,7 +129,7 @@ def test_a_local_job_listens_only_on_loopback(trained, launcher, nodes, procs):
     assert [(command, ip) for command, ip in listeners if not is_loopback(ip)] == []
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_ray_forwards_the_logs_and_the_error_of_node_1(tmp_path):
     failing = job("one", {"0": "describe train", "1": "describe await_peer fail"})
     path = os.pathsep.join([install_stand_in(tmp_path / "path"), str(_TRAP.parents[2])])

@@ -116,7 +116,7 @@ def test_open_says_what_to_do_when_the_port_is_taken(home):
     assert f"Port {port} cannot be used" in refusal and "drag" in refusal
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_the_profiler_flag_gives_a_trace_per_rank_and_the_same_weights(tmp_path):
     home, run = tmp_path / "home", ("run", "tyler_step_3", "--procs", 2, "--json")
 

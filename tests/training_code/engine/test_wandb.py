@@ -175,7 +175,7 @@ def test_offline_a_later_attempt_sends_only_new_rows(tmp_path, monkeypatch):
     assert first and second and steps_with("loss", first + second) == list(range(1, 601))
 
 
-@pytest.mark.soak  # the client sends rows every 15 s
+@pytest.mark.exhaustive  # the client sends rows every 15 s
 def test_rows_arrive_while_the_job_runs_and_a_half_written_one_waits(tmp_path, server):
     job = pairs_job(tmp_path)
     writer, path = events_of(job, tmp_path), tmp_path / job.run.path / layout.EVENTS
@@ -225,14 +225,14 @@ def test_a_passing_fault_in_every_call_loses_nothing(tmp_path, server, fault):
     assert server.artifact_is_committed and server.uploads[trace_name(0)] == b"a trace"
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_rows_whose_reply_is_lost_are_held_once(tmp_path, server):
     server.faults["history"] = ["lost"]
     assert mirror_with_traces(tmp_path).problem is None
     assert server.calls.count("history") > 1 and steps_with("loss", server.rows) == [1, 2, 3]
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_an_outage_at_the_start_is_outlasted(tmp_path, server, monkeypatch):
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "0.1")  # in place of the client's 90 s
     server.faults["RunResumeStatus"] = ["lost"] + [503] * 30  # the client stops at 20 tries

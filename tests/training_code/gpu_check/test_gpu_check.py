@@ -19,7 +19,7 @@ def test_without_a_gpu_it_says_so_and_fails(capsys):
     assert "No GPU" in capsys.readouterr().err
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_a_rehearsal_on_the_cpu_runs_every_kind_of_check(tmp_path, monkeypatch, capsys):
     for case in ("tyler_step_3.json", "modded_nanogpt.json"):
         shutil.copy(parity.CASES / case, tmp_path)

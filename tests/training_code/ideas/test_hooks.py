@@ -298,7 +298,7 @@ def test_its_modules_take_the_precision_of_the_built_in_ones(tmp_path):
     assert losses == pytest.approx(train(trainer_for(recipe, tmp_path), range(2)), rel=0.02)
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_its_modules_compile_even_if_not_into_one_graph(tmp_path):
     recipe = toy(
         3, layers=1, code=module("mlp", "x * (self.zero + 1) / float(self.zero.new_ones(()))")

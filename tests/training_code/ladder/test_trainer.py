@@ -158,7 +158,7 @@ def test_the_micro_batch_changes_only_rounding(step, tmp_path):
     assert runs[2] == pytest.approx(runs[0], rel=2e-6)
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_the_number_of_ranks_changes_only_rounding(tmp_path):
     # Three ranks leave Muon's batches and the validation rows unevenly shared.
     splits = [(2, toy(1, micro_batch=2)), (2, toy(6)), (3, toy(4, rows_per_step=24, layers=1))]

@@ -54,7 +54,7 @@ def test_flash_attention_is_one_graph_for_any_number_of_documents():
     assert len(gpu.graphs) == 1
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_a_stage_is_one_graph_whatever_its_rates_and_documents(tmp_path):
     kept = {}
 

@@ -37,7 +37,7 @@ print(json.dumps([graphs, commands]))
 """
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_another_seed_lr_and_temporary_folder_compile_and_probe_nothing(tmp_path):
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 

@@ -134,7 +134,7 @@ def test_a_family_of_the_users_own_needs_no_manifest(copy):
     assert read_code("mine", copy).version != before.version
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_a_moved_module_keeps_the_id_once_the_manifest_is_renewed(copy):
     (copy / ADAMW).rename(copy / "optim" / "moved.py")
     edit(copy / TRAINER, "training_code.optim.adamw", "training_code.optim.moved")
