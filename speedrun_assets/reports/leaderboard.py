@@ -98,10 +98,6 @@ class Entry:
         return fmean(point.step for point in self.finishes) if self.finishes else None
 
     @property
-    def target_tokens(self) -> float | None:
-        return fmean(point.tokens or 0 for point in self.finishes) if self.finishes else None
-
-    @property
     def published(self) -> Published | None:
         full = self.latest.job.scale == "full"
         return self.experiment.published if self.experiment and full and self._races else None

@@ -9,7 +9,7 @@ from speedrun_assets.reports.leaderboard import Entry
 
 @dataclass(frozen=True, kw_only=True)
 class Standing:
-    """Tokens and seconds are to the target, or of the whole run if there is none."""
+    """As in the contest, an entry is its whole schedule. One that misses has no figures."""
 
     asset: str
     name: str
@@ -49,9 +49,8 @@ def table(rows: Sequence[Standing]) -> tuple[Sequence[str], list[Sequence[str]]]
 
 
 def _standing(entry: Entry, before: Entry | None) -> Standing:
-    tokens, seconds = entry.target_tokens, entry.target_time_s
-    if not entry.latest.job.target_loss:
-        tokens, seconds = fmean(r.result.final.tokens or 0 for r in entry.runs), entry.time_s
+    tokens, seconds = _cost(entry)
+    raced = _cost(before) if before and entry.latest.job.target_loss else (None, None)
     gains = _published_gains(entry, before) if before else (None, None)
     return Standing(
         asset=entry.latest.id.asset,
@@ -60,12 +59,19 @@ def _standing(entry: Entry, before: Entry | None) -> Standing:
         val_loss=entry.val_loss,
         tokens=tokens,
         seconds=seconds,
-        token_gain=_ratio(before.target_tokens if before else None, entry.target_tokens),
-        time_gain=_ratio(before.target_time_s if before else None, entry.target_time_s),
+        token_gain=_ratio(raced[0], tokens),
+        time_gain=_ratio(raced[1], seconds),
         published_token_gain=gains[0],
         published_time_gain=gains[1],
         caveat=entry.caveat,
     )
+
+
+def _cost(entry: Entry) -> tuple[float | None, float | None]:
+    """The first validation under the target would be up to a tenth off, by luck of the cadence."""
+    if entry.latest.job.target_loss and not entry.finishes:
+        return None, None
+    return fmean(run.result.final.tokens or 0 for run in entry.runs), entry.time_s
 
 
 def _published_gains(entry: Entry, before: Entry) -> tuple[float, float | None]:
