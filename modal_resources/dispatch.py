@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from modal_resources.backend import Backend, Launch
 from modal_resources.reporting import Reporter
@@ -12,12 +13,27 @@ from training_code.runs.layout import RunId
 from training_code.runs.results import Ending
 
 _QUEUE_POLL_S = 10.0
+_TAIL_BYTES = 4000
 
 
 class NoResultError(SpeedrunError):
-    def __init__(self, message: str, ending: Ending) -> None:
-        super().__init__(message)
-        self.ending = ending
+    def __init__(self, run: RunId, ending: Ending, runs: Runs) -> None:
+        self.run, self.ending, self.passing = run, ending, ending.killed
+        failure = ending.cause or ("killed" if ending.killed else "error")
+        self.cause = failure if ending.status == "failed" else ending.status
+        self._store, self._log = runs.store, run.path / layout.OUTPUT
+        super().__init__(
+            f"{run} has no result. {ending.message}\n"
+            f"Materializing it again {runs.outlook(run)}.\n"
+            f"What the job printed: {self._store.locate(self._log)}"
+        )
+
+    @property
+    def facts(self) -> dict[str, str]:
+        facts = super().facts | {"run": str(self.run), "log": self._store.locate(self._log)}
+        with suppress(OSError, SpeedrunError):
+            facts["log_tail"] = self._store.read(self._log)[-_TAIL_BYTES:].decode(errors="replace")
+        return facts
 
 
 def live_runs(backend: Backend) -> list[Run]:
@@ -98,12 +114,7 @@ def require_result(backend: Backend, run: RunId) -> None:
     runs = Runs(backend.store)
     if (opened := runs.open(run)).result is None:
         ending = Ending("failed", opened.problem) if opened.problem else backend.ending(run)
-        raise NoResultError(
-            f"{run} has no result. {ending.message}\n"
-            f"Materializing it again {runs.outlook(run)}.\n"
-            f"What the job printed: {backend.store.locate(run.path / layout.OUTPUT)}",
-            ending,
-        )
+        raise NoResultError(run, ending, runs)
 
 
 def _stop(backend: Backend, run: RunId, reporter: Reporter, *, paid: bool) -> None:

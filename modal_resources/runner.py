@@ -26,6 +26,7 @@ from modal_resources.rehearsal import rehearse
 from modal_resources.reporting import Reporter
 from modal_resources.runs import FinishedRun, Runs
 from modal_resources.settings import Settings
+from modal_resources.supervisor.protocol import STOPPED
 from training_code.errors import SpeedrunError
 from training_code.ideas.source import Source
 from training_code.recipes.base import Recipe
@@ -43,6 +44,7 @@ class Runner:
         """`offline` plans without asking the target, and takes its store to be empty."""
         self.settings, self.offline, self.budget = settings, offline, Budget(settings)
         self._halted_by: RunId | None = None
+        self._may_retry: set[RunId] = set()
         self._workers: set[str | None] = set()
         self._rehearsed: set[Source] = set()
 
@@ -161,12 +163,12 @@ class Runner:
             self._rehearsed.add(recipe.code)
 
     def _launch(self, launch: Launch, reporter: Reporter) -> None:
-        if self._halted_by:
+        runs, usd_per_s = [job.run for job in launch.jobs], self.usd_per_s(launch.hardware)
+        if self._halted_by and self._may_retry.isdisjoint(runs):
             raise SpeedrunError(
                 f"Nothing more was launched, because {self._halted_by} ended without a result. "
                 "Materialize again, without it if need be."
             )
-        runs, usd_per_s = [job.run for job in launch.jobs], self.usd_per_s(launch.hardware)
         if usd_per_s and not (launch.worker and launch.worker in self._workers):
             dispatch.await_turn(self.backend, runs, self.settings.max_cloud_jobs, reporter)
         self._workers.add(launch.worker)
@@ -195,14 +197,17 @@ class Runner:
         *,
         carry_on: bool = False,
     ) -> None:
-        """Counts a paid job towards the cap. If it is cancelled or fails, no other follows it."""
+        """Counts a paid job towards the cap. No other follows it if it fails, or a cancelled one."""
         usd_per_s, owner = self.usd_per_s(on), self.settings.chosen_owner
         try:
             dispatch.see_through(
                 self.backend, runs, launch, reporter, usd_per_s, owner, carry_on=carry_on
             )
-        except SpeedrunError:
-            self._halted_by = runs[0] if usd_per_s else None
+        except SpeedrunError as error:
+            if usd_per_s or (isinstance(error, dispatch.NoResultError) and error.ending == STOPPED):
+                self._halted_by, self._may_retry = runs[0], set(runs if error.passing else ())
             raise
+        if self._may_retry.intersection(runs):
+            self._halted_by = None
         if usd_per_s:
             self.budget.spent_usd += sum(self.runs.ledger(run).spent_usd for run in runs)

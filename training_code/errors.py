@@ -13,9 +13,20 @@ USER_MODULE = "speedrun_code_"
 class SpeedrunError(Exception):
     """Something the user can fix. The message names the cause, then the remedy."""
 
+    cause = "refused"
+    passing = False
+    """Whether the same request may succeed later, with nothing changed."""
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """For whoever reads of it afterwards."""
+        return {"cause": self.cause}
+
 
 class UnavailableError(SpeedrunError):
     """A service gave no answer, which says nothing about the files or the jobs that it holds."""
+
+    cause, passing = "unavailable", True
 
 
 class PassingError(UnavailableError):

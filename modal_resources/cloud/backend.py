@@ -126,7 +126,9 @@ class ModalBackend:
             return STOPPED
         reply = call.poll()
         cause = reply.error if reply and reply.error else "The job left no result."
-        return Ending("failed", f"{cause} See {call.ticket.page}.")
+        return Ending(
+            "failed", f"{cause} See {call.ticket.page}.", killed=bool(reply and reply.lost)
+        )
 
     def cancel(self, run: RunId) -> None:
         if self.is_live(run) and (call := self._call(run)):

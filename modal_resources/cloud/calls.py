@@ -48,6 +48,8 @@ class Reply:
 
     text: str = ""
     error: str | None = None
+    lost: bool = False
+    """By Modal's own fault."""
 
 
 class Call:
@@ -208,7 +210,7 @@ def _reply_of(call_id: str) -> Reply | None:
         text = modal.FunctionCall.from_id(call_id).get(timeout=0)
     except Exception as error:
         if cause := _why_it_ended(error):
-            return Reply(error=cause)
+            return Reply(error=cause, lost=isinstance(error, exception.InternalFailure))
         if type(error) is TimeoutError:  # the built-in one: it has not ended
             return None
         raise  # not knowing must never pass for knowing that it ended

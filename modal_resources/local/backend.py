@@ -144,7 +144,8 @@ class LocalBackend:
                 probe.write(bytes(_PROBE_BYTES))
         except OSError as error:
             return Ending("failed", explain(error))
-        return Ending("failed", "The job's supervisor was killed, or the machine restarted.")
+        message = "The job's supervisor was killed, or the machine restarted."
+        return Ending("failed", message, killed=True)
 
     def cancel(self, run: RunId) -> None:
         lock = RunLock(self.home, run)

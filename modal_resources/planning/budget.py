@@ -27,9 +27,9 @@ class Plan:
     refusal: str | None = None
     """Why launching it would be a waste."""
     compile_s: float = 0.0
+    """Of `seconds`."""
     runs: int = 1
     """That it stands for, if it is a search's."""
-    """Of `seconds`."""
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -64,7 +64,7 @@ def _in_words(plans: Sequence[Plan]) -> str:
 
 
 class OverCapError(SpeedrunError):
-    pass
+    cause = "over_budget"
 
 
 @dataclass

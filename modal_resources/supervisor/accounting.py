@@ -6,6 +6,7 @@ import time
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from modal_resources.backend import Launch
@@ -88,7 +89,7 @@ class Accounting:
         if ending and (jobs := self.unfinished):
             skipped = f"It never started, because {jobs[0].run} ended early. {ending.message}"
             for job in jobs:
-                own = ending if job is jobs[0] else Ending(ending.status, skipped)
+                own = ending if job is jobs[0] else replace(ending, message=skipped, cause=None)
                 with suppress(OSError):  # the backend explains a run that has no ending
                     codec.write(self._folder(job) / layout.ENDING, own)
 

@@ -18,6 +18,8 @@ _LOST_CONNECTION = re.compile(
     r"|DistStoreError|ncclRemoteError|remote process exited|gloo/transport|connectFullMesh",
     re.IGNORECASE,
 )
+# The other signals are a crash, which would happen again.
+_FROM_OUTSIDE = re.compile(r"was killed by SIG(KILL|TERM|HUP|INT)\.")
 # Not SIGKILL, which may as well be a user's.
 _OUT_OF_MEMORY = re.compile(r"MemoryError|CUDA error: out of memory|can't allocate memory")
 
@@ -61,6 +63,8 @@ def diagnose(failures: Mapping[str, str | int], last_line: str, where: str = "")
 
 
 def _failed(message: str) -> Ending:
+    if _FROM_OUTSIDE.search(message) or _LOST_CONNECTION.search(message):
+        return Ending("failed", message, killed=True)
     if DIVERGED in message:
         return Ending("failed", message, "diverged")
     return Ending("failed", message, "out_of_memory" if _OUT_OF_MEMORY.search(message) else None)

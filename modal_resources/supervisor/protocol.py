@@ -225,7 +225,7 @@ class _Leader(_Supervisor):
             if report := self.receive(f"report-{stage.number}-{rank}", deadline):
                 causes.append(codec.loads(Cause, report, f"Node {rank}'s message"))
             else:
-                silence = Ending("failed", f"Node {rank} stopped answering.")
+                silence = Ending("failed", f"Node {rank} stopped answering.", killed=True)
                 causes.append(Cause(Priority.EXITED, silence))
         if not self.at_work():
             return None

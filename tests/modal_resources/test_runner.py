@@ -8,6 +8,7 @@ from modal_resources import runner as runner_module
 from modal_resources.dispatch import see_through
 from modal_resources.local import LocalBackend
 from modal_resources.planning.request import resolve
+from modal_resources.supervisor.protocol import STOPPED
 from speedrun_assets.catalog import Catalog
 from speedrun_assets.selection import Selection
 from tests.support.homes import finished, interrupted, open_runner
@@ -15,7 +16,7 @@ from tests.support.launches import job
 from training_code.errors import SpeedrunError
 from training_code.recipes import EXPERIMENTS
 from training_code.runs import codec, layout
-from training_code.runs.results import Attempt, Ledger
+from training_code.runs.results import Attempt, Ending, Ledger
 
 FULL = {"target": "modal", "scale": "full"}
 
@@ -93,6 +94,36 @@ def test_nothing_is_launched_after_a_job_that_was_cancelled_or_failed(home):
     with pytest.raises(SpeedrunError, match="Nothing more was launched, because tyler_step_4"):
         train(runner, "tyler_step_5")
     assert len(runner.backend.launches) == 1
+
+
+def test_a_killed_job_may_be_launched_again_and_its_error_holds_the_log(home):
+    runner = cloud_runner(home, max_cost_usd=100.0)
+    run = interrupted(home, "tyler_step_4", **FULL).run
+    (home / run.path / layout.OUTPUT).write_text("early\n" * 5000 + "last words")
+    for _ in range(2):
+        with pytest.raises(SpeedrunError, match="was killed") as raised:
+            train(runner, "tyler_step_4")
+    facts = raised.value.facts
+    assert (raised.value.passing, facts["cause"], len(runner.backend.launches)) == (
+        True,
+        "killed",
+        2,
+    )
+    assert facts["log_tail"].endswith("last words") and len(facts["log_tail"]) < 5000
+
+    with pytest.raises(SpeedrunError, match="over the cap") as raised:
+        train(cloud_runner(home, max_cost_usd=0.01), "tyler_step_4")
+    assert (raised.value.passing, raised.value.facts) == (False, {"cause": "over_budget"})
+
+
+@pytest.mark.parametrize(("ending", "launches"), [(STOPPED, 1), (Ending("failed", "A bug."), 2)])
+def test_here_a_cancelled_job_ends_the_selection_and_a_failed_one_does_not(home, ending, launches):
+    runner = cloud_runner(home, target="local", scale="smoke")
+    runner.backend.ending = lambda run: ending
+    for asset in ("tyler_step_4", "tyler_step_5"):
+        with pytest.raises(SpeedrunError):
+            train(runner, asset)
+    assert len(runner.backend.launches) == launches
 
 
 def test_a_second_ctrl_c_says_that_the_job_may_not_have_stopped():

@@ -102,6 +102,8 @@ class Ending:
     message: str
     cause: Literal["diverged", "out_of_memory"] | None = None
     """A fault of this run's own recipe, which says nothing about the others of its launch."""
+    killed: bool = False
+    """From outside, or cut off from its peers. Another attempt may well succeed."""
 
     @property
     def diverged(self) -> bool:

@@ -39,3 +39,11 @@ def test_another_nodes_failure_wins_over_a_lost_connection(failures):
 
 def test_a_launcher_that_did_not_fail_is_not_blamed():
     assert diagnose({}, "ValueError: handled, and logged").ending == NO_RESULT
+
+
+@pytest.mark.parametrize(
+    ("failure", "passes"),
+    [(-9, True), (-15, True), (LOST, True), (-11, False), (3, False), ("Bad shard.", False)],
+)
+def test_only_a_fault_from_outside_is_worth_another_attempt(failure, passes):
+    assert diagnose({LAUNCHER: 1, "Rank 0": failure}, "").ending.killed == passes
