@@ -21,6 +21,7 @@ from training_code.data.spec import (
     Need,
     OnProgress,
     Source,
+    silent,
 )
 from training_code.data.text import builtin
 from training_code.errors import SpeedrunError
@@ -33,7 +34,14 @@ _READING = 1
 """Part of every corpus's version. Raise it when the same text would give other shards or pieces."""
 
 
-def identify(data: str, root: Path, *, shard_tokens: int | None = None) -> Source:
+def identify(
+    data: str,
+    root: Path,
+    *,
+    shard_tokens: int | None = None,
+    text_column: str | None = None,
+    encoding: str | None = None,
+) -> Source:
     """Name the data without preparing it. Only a branch not seen before needs the network."""
     if shard_tokens is not None and not MIN_SHARD_TOKENS <= shard_tokens <= MAX_SHARD_TOKENS:
         raise SpeedrunError(
@@ -60,7 +68,7 @@ def identify(data: str, root: Path, *, shard_tokens: int | None = None) -> Sourc
     return _identify_files(data, root, shard_tokens)
 
 
-def narrowed(source: Source, need: Need, root: Path) -> Source:
+def narrowed(source: Source, need: Need, root: Path, on_progress: OnProgress = silent) -> Source:
     """The data as `need` reads it: only the beginnings of the hub's shards for a small run, which
     this fetches, and spelled in a small vocabulary if GPT-2's tokens do not fit the run's.
     """
@@ -92,6 +100,21 @@ def pass_tokens(source: Source, need: Need, root: Path) -> int | None:
         return whole and small_vocab.pass_tokens(source, need, root, whole)
     tokens: int | None = _preparer(source).pass_tokens(source, need, root)
     return tokens
+
+
+def val_tokens(source: Source, need: Need, root: Path) -> int:
+    """How many of the validation tokens that `need` asks for the data has."""
+    if source.problem or source.type.startswith("pairs") or source.hub_files:
+        return need.val_tokens
+    if source.type == "hub-shards":
+        return need.val_tokens
+    data = prepare(source, Need(train_shards=1, vocab=need.vocab), root, silent)
+    return min(need.val_tokens, data.val.tokens)
+
+
+def train_shards(source: Source, need: Need, root: Path) -> int | None:
+    """How many training shards a run cycles, if known without the network or a tokenizer."""
+    return None
 
 
 def prepare(source: Source, need: Need, root: Path, on_progress: OnProgress) -> Dataset:

@@ -24,6 +24,19 @@ OnProgress = Callable[[str, int, int | None], None]
 """Called with what is being done, how much of it is done, and the total if it is known."""
 
 
+def silent(*_: object) -> None:
+    """An `OnProgress` that tells nobody."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(names: Sequence[str], total: int = 0) -> str:
+    more = (total or len(names)) - len(names[:5])
+    return ", ".join(map(repr, names[:5])) + (f" and {more:,} more" if more else "")
+
+
 @dataclass(frozen=True)
 class HubFile:
     """A file of a data set on the hub, at one commit."""
@@ -109,6 +122,8 @@ class Need:
 
     val_tokens: int = 0
     """From the top of the validation shard, the last target included."""
+    val_step: int = 1
+    """What the recipe's `val_tokens` must be a multiple of."""
     train_shards: int | None = None
     """The run cycles at most this many training shards. None means all."""
     train_tokens: int | None = None
@@ -188,6 +203,28 @@ class DataFile:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Contents:
+    """What was found in the data, so that a misreading shows."""
+
+    fields: tuple[str, ...]
+    """That the text came from. Plain text and ready-made tokens have none."""
+    documents: int
+    """In the prepared shards, validation's included."""
+    val_documents: int
+    val_files: tuple[str, ...]
+    """The first few of `val_file_count`."""
+    val_file_count: int
+
+    def __str__(self) -> str:
+        fields = f"the field{'s' * (len(self.fields) > 1)} {listed(self.fields)}"
+        return (
+            f"Read {counted(self.documents, 'document')}, "
+            f"from {fields if self.fields else 'files that have no fields'}. Validation has text "
+            f"of {self.val_documents:,}, from {listed(self.val_files, self.val_file_count)}."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Dataset:
     """Prepared data: the files that a run reads, in order."""
 
@@ -205,6 +242,7 @@ class Dataset:
     """Set if its tokens are only the first so many of GPT-2's."""
     val_bytes: int | None = None
     """Of the text that the run is validated on. None if the shards came ready-made."""
+    contents: Contents | None = None
 
     @property
     def hashes(self) -> dict[PurePosixPath, str]:
