@@ -14,7 +14,7 @@ USED_MODAL = ".used-modal"
 # By name and not as `*`, because a home can be a folder that holds a project too.
 _OURS = (
     *(*layout.VOLUMES, CACHE, DOWNLOADS, USED_MODAL, ".gitignore", "dagster", "evaluations"),
-    *("leaderboard.html", "locks", "plots", "submissions"),
+    *("leaderboard.html", "locks", "plots", "spending", "submissions"),
 )
 
 
