@@ -1,5 +1,6 @@
 """`speedrun traces`: list, download, summarize and view profiler traces."""
 
+import itertools
 import shutil
 import webbrowser
 from collections import defaultdict
@@ -55,14 +56,19 @@ def ls(
 def get(
     name: Annotated[str | None, typer.Argument(help=_RUN)] = None,
     to: Annotated[Path, typer.Option(help="They go in TO/ASSET/FINGERPRINT.")] = Path("traces"),
+    every: Annotated[
+        bool, typer.Option("--all", help="Every run that matches, and not only the newest.")
+    ] = False,
     target: TargetOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Copy a run's traces to a folder on this machine."""
     store = open_runner(target).store
-    for file in _newest(store, name):
+    runs = _matching(store, name)
+    files = list(itertools.chain(*runs)) if every else runs[-1]
+    for file, fetched in zip(files, store.fetch([file.path for file in files]), strict=True):
         with publishing(copy := to.expanduser() / file.path.relative_to(layout.TRACES)) as scratch:
-            shutil.copyfile(store.fetch([file.path])[0], scratch)
+            shutil.copyfile(fetched, scratch)
         if as_json:
             output.print_json({"file": str(copy.absolute()), "bytes": file.size})
         else:
@@ -120,7 +126,7 @@ def _on_this_machine(name: str | None, target: str | None) -> list[Path]:
     if name and (path := Path(name).expanduser()).exists():
         return find_traces([path])
     store = open_runner(target).store
-    return store.fetch([file.path for file in _newest(store, name)])
+    return store.fetch([file.path for file in _matching(store, name)[-1]])
 
 
 def _stored(store: Store, name: str | None) -> list[tuple[PurePosixPath, list[FileEntry]]]:
@@ -135,9 +141,10 @@ def _stored(store: Store, name: str | None) -> list[tuple[PurePosixPath, list[Fi
     return sorted(runs.items(), key=lambda item: _recorded_at(item[1]))
 
 
-def _newest(store: Store, name: str | None) -> list[FileEntry]:
+def _matching(store: Store, name: str | None) -> list[list[FileEntry]]:
+    """The files of at least one run, and of the newest last."""
     if found := _stored(store, name):
-        return found[-1][1]
+        return [files for _, files in found]
     what = f"{name} is not a path, and no run of that name has traces" if name else "No traces are"
     raise SpeedrunError(
         f"{what} in {store.locate(layout.TRACES)}. "

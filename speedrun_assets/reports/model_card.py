@@ -1,4 +1,4 @@
-"""The README of an exported model. It is meant to be shared, so it names no folder of the user's."""
+"""The README of an exported model. It will be shared, so it names no folder of the user's."""
 
 from pathlib import PurePath
 from typing import Any

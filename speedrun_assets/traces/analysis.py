@@ -4,10 +4,10 @@ import bisect
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from speedrun_assets.traces import intervals
 from speedrun_assets.traces.intervals import Interval, Span, overlap, total, union
@@ -15,6 +15,7 @@ from speedrun_assets.traces.reading import Trace
 from training_code.runs.trace_format import REGIONS
 
 TOP = 10
+TIMES = ("span_us", "idle_us", "compute_us", "comm_us", "overlap_us")
 
 _NAMESPACES = re.compile(r"^void |at::native::|\(anonymous namespace\)::|autograd::engine::")
 _COLLECTIVE = ("gloo:", "nccl:", "mpi:", "ucc:")
@@ -43,16 +44,33 @@ class Operation:
 
 @dataclass(frozen=True)
 class Timeline:
-    start: int
+    """In nanoseconds from the start of the span."""
+
     regions: list[Span]
     compute: list[Interval]
     communication: list[Interval]
+
+    def later(self, ns: int) -> "Timeline":
+        return Timeline(
+            [Span(start + ns, end + ns, name) for start, end, name in self.regions],
+            [(start + ns, end + ns) for start, end in self.compute],
+            [(start + ns, end + ns) for start, end in self.communication],
+        )
+
+    def __add__(self, other: "Timeline") -> "Timeline":
+        return Timeline(
+            self.regions + other.regions,
+            self.compute + other.compute,
+            self.communication + other.communication,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class RankSummary:
     rank: int
     path: Path
+    """Of its first cycle."""
+    cycles: int = 1
     device: Literal["GPU", "CPU"]
     steps: int
     span_us: float
@@ -100,6 +118,7 @@ def short_name(name: str, chars: int = 60) -> str:
 
 
 def analyze(trace: Trace, rank: int) -> RankSummary:
+    """One cycle, with all of its operations. `join` keeps the longest."""
     on_gpu = bool(trace.kernels or trace.transfers)
     work, calls, collectives = (trace.kernels, trace.kernels, []) if on_gpu else _cpu_work(trace)
     compute = union(span for span in work if not communicates(span.name))
@@ -120,10 +139,42 @@ def analyze(trace: Trace, rank: int) -> RankSummary:
         comm_us=total(communication) / 1000,
         overlap_us=overlap(compute, communication) / 1000,
         regions=_time_per_region(regions, trace, _gaps(busy, start, end)),
-        top=_top(work, calls),
+        top=_operations(work, calls),
         dropped_events=trace.dropped_events,
-        timeline=Timeline(start, regions, compute, communication),
+        timeline=Timeline(regions, compute, communication).later(-start),
     )
+
+
+def join(cycles: Sequence[RankSummary]) -> RankSummary:
+    """One rank's profiling cycles, end to end. The time between them was not recorded."""
+    timeline, elapsed = Timeline([], [], []), 0
+    for cycle in cycles:
+        timeline += cycle.timeline.later(elapsed)
+        elapsed += round(cycle.span_us * 1000)
+    operations = _added_up(operation for cycle in cycles for operation in cycle.top)
+    counted = ("steps", "dropped_events", *TIMES)
+    return replace(
+        cycles[0],
+        **{name: sum(getattr(cycle, name) for cycle in cycles) for name in counted},
+        cycles=len(cycles),
+        regions=tuple(_added_up(region for cycle in cycles for region in cycle.regions)),
+        top=tuple(sorted(operations, key=lambda operation: -operation.time_us)[:TOP]),
+        timeline=timeline,
+    )
+
+
+_Row = TypeVar("_Row", Region, Operation)
+
+
+def _added_up(rows: Iterable[_Row]) -> list[_Row]:
+    """One for each name."""
+    sums: dict[str, _Row] = {}
+    for row in rows:
+        if before := sums.get(row.name):
+            pairs = zip(astuple(before)[1:], astuple(row)[1:], strict=True)
+            row = type(row)(row.name, *(round(a + b, 3) for a, b in pairs))
+        sums[row.name] = row
+    return list(sums.values())
 
 
 def _cpu_work(trace: Trace) -> tuple[list[Span], list[Span], list[Span]]:
@@ -145,11 +196,11 @@ def _cpu_work(trace: Trace) -> tuple[list[Span], list[Span], list[Span]]:
     return own, operators, collectives
 
 
-def _top(timed: Iterable[Span], counted: Iterable[Span]) -> tuple[Operation, ...]:
+def _operations(timed: Iterable[Span], counted: Iterable[Span]) -> tuple[Operation, ...]:
     calls, times = Counter(span.name for span in counted), Counter[str]()
     for start, end, name in timed:
         times[name] += end - start
-    return tuple(Operation(name, calls[name], ns / 1000) for name, ns in times.most_common(TOP))
+    return tuple(Operation(name, calls[name], ns / 1000) for name, ns in times.items())
 
 
 def _main_thread(trace: Trace) -> str | None:
@@ -164,7 +215,7 @@ def _main_thread(trace: Trace) -> str | None:
 
 
 def _regions(trace: Trace) -> list[Span]:
-    """Our five wherever they lie, and in anyone's trace the loop's outermost annotations."""
+    """Ours wherever they lie, and in anyone's trace the loop's outermost annotations."""
     annotations = trace.annotations.get(_main_thread(trace) or "", ())
     named = [span for span in annotations if not span.name.startswith(_COLLECTIVE)]
     ours = [span for span in named if span.name in REGIONS]

@@ -59,7 +59,7 @@ def _draw_timeline(axes: "Axes", rank: RankSummary) -> None:
     lanes.append(("communication", _COMMUNICATION, timeline.communication))
     for row, (_, colour, spans) in enumerate(lanes):
         bars = [
-            ((start - timeline.start) / 1e6, (end - start) / 1e6)
+            (start / 1e6, (end - start) / 1e6)
             for start, end in _coarse(spans, rank.span_us * 1000 / _COLUMNS)
         ]
         axes.broken_barh(bars, (row - 0.4, 0.8), color=colour, linewidth=0, snap=False)

@@ -37,6 +37,7 @@ _MAX_US = 2**63
 class _Event(NamedTuple):
     span: Span
     category: str
+    process: int | None
     thread: str
     correlation: int | None
 
@@ -48,6 +49,7 @@ class Trace:
     path: Path
     rank: int | None
     dropped_events: int
+    process: int | None = None
     steps: list[Span] = field(default_factory=list)
     step_thread: str | None = None
     annotations: dict[str, list[Span]] = field(default_factory=lambda: defaultdict(list))
@@ -137,6 +139,7 @@ def _slimmed(values: dict[str, Any]) -> Any:
     return _Event(
         Span(start, start + max(duration, 0), str(values.get("name", ""))),
         category,
+        _whole(values.get("pid")),
         str(values.get("tid")),
         _whole(args.get("correlation")) if isinstance(args, dict) else None,
     )
@@ -161,7 +164,7 @@ def _rank(header: dict[str, Any], path: Path) -> int | None:
 
 def _sort_into(trace: Trace, events: list[_Event]) -> None:
     launches = {e.correlation: e.span.start for e in events if e.category in _LAUNCHES}
-    for span, category, thread, correlation in events:
+    for span, category, process, thread, correlation in events:
         if category == KERNEL or category in TRANSFERS:
             (trace.kernels if category == KERNEL else trace.transfers).append(span)
             if correlation is not None and correlation in launches:
@@ -173,3 +176,4 @@ def _sort_into(trace: Trace, events: list[_Event]) -> None:
             trace.annotations[thread].append(span)
         elif category == OPERATOR:
             trace.operators[thread].append(span)
+            trace.process = process

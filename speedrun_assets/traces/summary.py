@@ -1,6 +1,7 @@
 """The traces of a job's ranks, as a sentence, tables and a plot."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +9,16 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from speedrun_assets.reports import markup
-from speedrun_assets.traces.analysis import RankSummary, analyze, communicates, short_name
+from speedrun_assets.traces.analysis import (
+    TIMES,
+    RankSummary,
+    analyze,
+    communicates,
+    join,
+    short_name,
+)
 from speedrun_assets.traces.plot import plot_ranks
 from speedrun_assets.traces.reading import find_traces, read_trace
-
-_TIMES = ("span_us", "idle_us", "compute_us", "non_compute_us", "comm_us", "overlap_us")
 
 
 class Table(NamedTuple):
@@ -44,6 +50,8 @@ class Summary:
         remarks = [self.bottleneck]
         if len(self.ranks) > 1:
             remarks.append(f"The slowest is rank {self.slowest.rank}: it works longest by itself.")
+        if (cycles := max(rank.cycles for rank in self.ranks)) > 1:
+            remarks.append(f"A rank's files are {cycles} profiling cycles, which are added up.")
         if dropped := sum(rank.dropped_events for rank in self.ranks):
             remarks.append(f"The {dropped:,} shortest events were left out, to bound the size.")
         return remarks
@@ -54,10 +62,11 @@ class Summary:
         return [
             {
                 "rank": rank.rank,
-                **{name: round(getattr(rank, name), 3) for name in _TIMES},
+                **{name: round(getattr(rank, name), 3) for name in (*TIMES, "non_compute_us")},
                 "overlap_pct": round(rank.overlap_pct, 2),
                 "file": str(rank.path),
                 "device": rank.device,
+                "cycles": rank.cycles,
                 "steps": rank.steps,
                 "slowest": rank is slowest,
                 "bottleneck": bottleneck,
@@ -88,7 +97,7 @@ class Summary:
                 *(rank.rank, rank.device, rank.steps or "-", _ms(rank.span_us)),
                 *(_part(rank, us) for us in (rank.compute_us, rank.comm_us, rank.idle_us)),
                 f"{rank.overlap_pct:.2f}%" if rank.comm_us else "-",
-                rank.path.name,
+                rank.path.name + f" and {rank.cycles - 1} more" * (rank.cycles > 1),
             )
             for rank in self.ranks
         ]
@@ -120,10 +129,19 @@ class Summary:
 
 def summarize(paths: Iterable[Path]) -> Summary:
     """Of trace files, or folders of them. One that is damaged or foreign raises, by its name."""
-    ranks = []
-    for position, path in enumerate(find_traces(paths)):
-        trace = read_trace(path)
-        ranks.append(analyze(trace, position if trace.rank is None else trace.rank))
+    processes: dict[object, list[RankSummary]] = {}
+    for trace in map(read_trace, find_traces(paths)):
+        # A process's cycles have names that differ only in a number: a step, or the time.
+        known = trace.rank is not None or trace.process is not None
+        key = (
+            trace.rank,
+            trace.process,
+            re.sub(r"\d+", "", str(trace.path)) if known else trace.path,
+        )
+        cycles = processes.setdefault(key, [])
+        rank = list(processes).index(key) if trace.rank is None else trace.rank
+        cycles.append(analyze(trace, rank))
+    ranks = map(join, processes.values())
     return Summary(tuple(sorted(ranks, key=lambda rank: (rank.path.parent, rank.rank))))
 
 

@@ -62,9 +62,9 @@ class Attention(nn.Module):
             marks = opens[:, None, :, None].expand(-1, heads, -1, -1).to(k)
             k, v = cache.update(torch.cat((k, marks), dim=-1), v, self.index)
             k, opens = k[..., :-1].contiguous(), k[:, 0, :, -1].bool()
-        mixed: Tensor = self._attend(q, k, v, opens.cumsum(1), real).transpose(1, 2).flatten(2)
-        mixed = self.o_proj(mixed)
-        return mixed
+        mixed = self._attend(q, k, v, opens.cumsum(1), real)
+        out: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
+        return out
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Tensor, real: Tensor) -> Tensor:
         length, window, blocks = k.size(2), self.config.window, []
@@ -95,8 +95,8 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.up_proj(x)
-        x = self.down_proj(F.gelu(x) if self.gelu else x.relu().square())
-        return x
+        out: Tensor = self.down_proj(F.gelu(x) if self.gelu else x.relu().square())
+        return out
 
 
 class Layer(nn.Module):
@@ -109,8 +109,8 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), *context)
-        x = x + self.mlp(self.post_attention_layernorm(x))
-        return x
+        out: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        return out
 
 
 class Body(nn.Module):
@@ -124,15 +124,15 @@ class Body(nn.Module):
         self.norm = nn.RMSNorm(width, config.rms_norm_eps)
 
     def forward(self, ids: Tensor, positions: Tensor, real: Tensor, cache: Cache | None) -> Tensor:
-        x: Tensor = self.embed_tokens(ids)
+        x = self.embed_tokens(ids)
         if self.config.positions == "learned":
             x, angles = x + self.embed_positions(positions), None
         else:
             angles = positions[:, None, :, None] * self._frequencies().to(x.device)
         for layer in self.layers:
             x = layer(x, angles, ids == self.config.document_token_id, real, cache)
-        x = self.norm(x)
-        return x
+        hidden: Tensor = self.norm(x)
+        return hidden
 
     def _frequencies(self) -> Tensor:
         size = self.config.hidden_size // self.config.num_attention_heads

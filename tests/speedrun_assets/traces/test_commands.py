@@ -67,6 +67,17 @@ def test_get_copies_a_runs_traces(home):
     assert all(path.read_bytes() == (stored / path.name).read_bytes() for path in copies.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("args", "runs"), [([], {NEW}), (["--all"], {OLD, NEW}), (["tyler_step_3", "--all"], {OLD})]
+)
+def test_get_takes_the_newest_run_or_all_that_match(home, args, runs):
+    copies = [
+        Path(line["file"]) for line in invoke("traces", "get", *args, "--json", home=home).lines
+    ]
+    assert {str(copy.parent.relative_to(home.parent / "traces")) for copy in copies} == runs
+    assert sorted(copies) == sorted(home.parent.glob("traces/*/*/*"))
+
+
 def test_ls_get_and_show_work_on_modal(tmp_path, modal_cloud):  # noqa: F811
     content = write_trace(tmp_path / "t.json.gz", gpu_step()).read_bytes()
     modal_cloud.volume("ddp-traces").write(f"{OLD}/rank-0.pt.trace.json.gz", content)

@@ -196,3 +196,32 @@ def test_any_file_gives_figures_that_add_up_or_a_message(tmp_path_factory, conte
     parts = (rank.compute_us, rank.exposed_comm_us, rank.transfer_us, rank.idle_us)
     assert min(parts) >= 0 and sum(parts) == pytest.approx(rank.span_us, abs=1e-3)
     assert json.dumps(summary.figures(), allow_nan=False) and summary.markdown()
+
+
+@pytest.mark.parametrize("name", ["host_{pid}.{time}.pt.trace.json", "step_{time}/{pid}.json"])
+@pytest.mark.parametrize("knows_its_rank", [True, False])
+def test_two_cycles_of_two_ranks_are_two_ranks(tmp_path, name, knows_its_rank):
+    for rank, pid in enumerate((70, 71)):
+        header = {"distributedInfo": {"rank": rank}} if knows_its_rank else {}
+        for time in (1000, 9000):
+            events = [*gpu_step(), event("cpu_op", "mm", 11, 1)]
+            events = [each | {"pid": pid, "ts": each["ts"] + time} for each in events]
+            write_trace(tmp_path / name.format(pid=pid, time=time), events, **header)
+
+    summary = summarize([tmp_path])
+
+    shown = [
+        (r["rank"], r["cycles"], r["steps"], r["span_us"], r["idle_us"]) for r in summary.figures()
+    ]
+    assert shown == [(0, 2, 2, 200, 30), (1, 2, 2, 200, 30)]
+    first = summary.ranks[0]
+    assert vars(first.top[0]) == {"name": "gemm", "calls": 4, "time_us": 120}
+    assert [region.gpu_us for region in first.regions if region.name == "forward"] == [60]
+    assert first.timeline.communication == [(75_000, 100_000), (175_000, 200_000)]
+
+
+def test_two_jobs_traces_are_not_taken_for_cycles(tmp_path):
+    for name, pid in (("run1", 70), ("run2", 71), ("other", 71)):
+        events = [event("cpu_op", "mm", 0, 1) | {"pid": pid}]
+        write_trace(tmp_path / f"{name}.json", events, distributedInfo={"rank": 0})
+    assert [rank.cycles for rank in summarize([tmp_path]).ranks] == [1, 1, 1]
