@@ -2,10 +2,12 @@
 
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from modal_resources.planning.request import Trainable
 from training_code.errors import SpeedrunError
+from training_code.recipes import EXPERIMENTS
 from training_code.recipes.base import Recipe, Scale
 from training_code.recipes.experiment import Curve, Experiment
 from training_code.recipes.script import Script
@@ -50,6 +52,28 @@ def spell(value: object) -> str:
 
 def changed_maths(job: Job, trainable: Trainable | None) -> list[str]:
     return sorted(overrides(job, trainable).keys() - _HARMLESS)
+
+
+def description(job: Job, trainable: Trainable | None) -> str:
+    """Its asset's, unless the run was changed, or the asset has been since."""
+    if isinstance(job, ScriptJob):
+        if not (isinstance(trainable, Script) and trainable.files == job.files):
+            return f"{job.script} as it was, in version {job.code_version[:8]}."
+        return f"{job.script}." if overrides(job, trainable) else trainable.description
+    assert isinstance(job, TrainJob)
+    if isinstance(trainable, Experiment) and trainable.recipe.kind == job.recipe.kind:
+        with suppress(SpeedrunError):
+            trainable.resolve(job.scale)
+            if not changed_maths(job, trainable):
+                return trainable.description
+    # Only a built-in recipe stays as it is, so any other is told from the nearest of those.
+    own = EXPERIMENTS.get(job.run.asset)
+    kin = [own] if own else [e for e in EXPERIMENTS.values() if e.recipe.kind == job.recipe.kind]
+    changes = {each.name: overrides(job, each) for each in kin}
+    nearest = min(changes, key=lambda name: len(changes[name]), default=None)
+    if nearest is None:
+        return ""
+    return f"{nearest} with {assignments(changes[nearest]) or 'no change'}."
 
 
 def reference_curve(job: Job, trainable: Trainable | None) -> Curve:

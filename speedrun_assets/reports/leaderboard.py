@@ -6,31 +6,24 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from modal_resources.identity import Conditions, RunKey, pool
 from modal_resources.planning.request import Trainable
 from modal_resources.runs import FinishedRun
 from speedrun_assets.compare.track3 import THRESHOLD
 from speedrun_assets.reports import captions
-from speedrun_assets.reports.figures import mfu
 from training_code.recipes.experiment import Experiment, Published
 from training_code.runs.jobs import Job, TrainJob
 from training_code.runs.results import Point
 
-COLUMNS = (
-    *("asset", "change", "runs", "val loss", "loss vs parent", "time", "time vs parent"),
-    *(
-        "time to target",
-        "steps to target",
-        "tokens",
-        "MFU",
-        "cost",
-        "published",
-        "at this size",
-        "notes",
-    ),
-)
+
+class MeanPoint(NamedTuple):
+    step: int
+    tokens: int | None
+    train_time_s: float
+    val_losses: list[float]
+    """One for each run."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +54,7 @@ class Entry:
 
     @property
     def description(self) -> str:
-        """Its asset's would be untrue of a run that undoes the asset's own change."""
-        if captions.changed_maths(self.latest.job, self.trainable):
-            return f"{self.latest.id.asset} with {captions.assignments(self.overrides)}."
-        return self.trainable.description if self.trainable else ""
+        return captions.description(self.latest.job, self.trainable)
 
     @property
     def val_loss(self) -> float:
@@ -73,6 +63,20 @@ class Entry:
     @property
     def time_s(self) -> float:
         return self._mean_time_s([run.result.final for run in self.runs])
+
+    @property
+    def curve(self) -> list[MeanPoint]:
+        """At the validations that all of its runs made."""
+        by_step = [{point.step: point for point in run.result.curve} for run in self.runs]
+        shared = (
+            [run[step] for run in by_step]
+            for step in by_step[0]
+            if all(step in run for run in by_step)
+        )
+        return [
+            MeanPoint(at[0].step, at[0].tokens, self._mean_time_s(at), [p.val_loss for p in at])
+            for at in shared
+        ]
 
     @property
     def finishes(self) -> list[Point]:
@@ -106,6 +110,11 @@ class Entry:
     def broken_rules(self) -> list[str]:
         job = self.latest.job
         return job.recipe.broken_rules(job.scale) if isinstance(job, TrainJob) else []
+
+    @property
+    def out_of_the_race(self) -> bool:
+        """What breaks the rules would win easily, so it comes last."""
+        return bool(self.diverged or self.broken_rules)
 
     @property
     def caveat(self) -> str:
@@ -144,33 +153,7 @@ class Group:
     entries: tuple[Entry, ...]
     """Best first: by time to the target, or in track 3 by updates, and then by loss."""
 
-    @property
-    def rows(self) -> list[tuple[str, ...]]:
-        return [self._row(entry) for entry in self.entries]
-
-    def _row(self, entry: Entry) -> tuple[str, ...]:
-        parent, published, latest = self._parent(entry), entry.published, entry.latest
-        utilization = [share for run in entry.runs if (share := mfu(run))]
-        cost_usd = fmean(run.result.estimated_cost_usd for run in entry.runs)
-        return (
-            entry.name,
-            entry.description,
-            str(len(entry.runs)),
-            f"{entry.val_loss:.4f}",
-            f"{entry.val_loss - parent.val_loss:+.4f}" if parent else "",
-            f"{entry.time_s:,.1f} s",
-            f"{entry.time_s / parent.time_s - 1:+.0%}" if parent else "",
-            f"{entry.target_time_s:,.1f} s" if entry.target_time_s else "",
-            f"{entry.target_step:,.0f}" if entry.target_step and self.track == 3 else "",
-            f"{latest.result.final.tokens:,}" if latest.result.final.tokens else "",
-            f"{fmean(utilization):.0%}" if utilization else "",
-            f"${cost_usd:.2f}",
-            _in_words(published) if published else "",
-            entry.caveat,
-            "; ".join(filter(None, (*entry.warnings, latest.job.notes))),
-        )
-
-    def _parent(self, entry: Entry) -> Entry | None:
+    def parent(self, entry: Entry) -> Entry | None:
         """The parent's latest entry with the same overrides and the same build."""
         parent = entry.experiment and entry.experiment.parent
         alike = [e for e in self.entries if parent and e.latest.id.asset == parent.name]
@@ -210,14 +193,8 @@ def group(
 
 
 def _by_time(entry: Entry) -> tuple[float, ...]:
-    return bool(entry.diverged), entry.target_time_s or math.inf, entry.val_loss
+    return entry.out_of_the_race, entry.target_time_s or math.inf, entry.val_loss
 
 
 def _by_updates(entry: Entry) -> tuple[float, ...]:
-    """A larger model or batch would win easily, so what breaks the rules comes last."""
-    return bool(entry.diverged or entry.broken_rules), entry.target_step or math.inf, entry.val_loss
-
-
-def _in_words(published: Published) -> str:
-    hardware = f"{published.gpus} x {published.gpu}"
-    return f"{published.val_loss:.4f} in {published.train_time_s:,.0f} s on {hardware}"
+    return entry.out_of_the_race, entry.target_step or math.inf, entry.val_loss

@@ -23,6 +23,18 @@ def nearby(path: object) -> str:
     return str(path).removeprefix(f"{Path.cwd()}/")
 
 
+def short_number(number: float) -> str:
+    """As 0.5, 2,500, 492k or 3.04B."""
+    for unit, letter, least in ((1e12, "T", 1), (1e9, "B", 1), (1e6, "M", 1), (1e3, "k", 10)):
+        if abs(rounded := float(f"{number:.3g}")) >= least * unit:
+            return f"{rounded / unit:g}{letter}"
+    return f"{number:,g}"
+
+
+def shortened(text: str, chars: int) -> str:
+    return text if len(text) <= chars else f"{text[: chars // 2]}…{text[1 - chars // 2 :]}"
+
+
 def markdown(text: object) -> str:
     """On one line, with nothing that Markdown would act on."""
     return _MARKDOWN.sub(r"\\\g<0>", " ".join(plain(text).split()))

@@ -6,12 +6,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from speedrun_assets.reports.markup import plain
+from speedrun_assets.reports.markup import plain, short_number
 from training_code.runs.events import Event
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+DIALOG_PIXELS = 980
+"""Dagster's dialog is no wider, and does not shrink a picture to fit."""
 
 
 @dataclass(frozen=True)
@@ -21,12 +24,16 @@ class Curve:
     colour: int = 0
     style: str = "o-"
     faint: bool = False
+    band: Sequence[tuple[float, float]] = ()
+    """The lowest and the highest at each point."""
 
 
 def new_figure(width: float = 7.0, height: float = 4.0) -> "Figure":
     from matplotlib.figure import Figure
 
-    return Figure(figsize=(width, height), dpi=110, layout="constrained")
+    return Figure(
+        figsize=(width, height), dpi=min(110, DIALOG_PIXELS // width), layout="constrained"
+    )
 
 
 def to_png(figure: "Figure") -> bytes:
@@ -41,8 +48,6 @@ def label(text: object) -> str:
 
 
 def draw_losses(axes: "Axes", curves: Sequence[Curve], x_label: str, target: float | None) -> None:
-    from matplotlib.ticker import EngFormatter
-
     for curve in filter(lambda curve: curve.points, curves):
         axes.plot(
             *zip(*curve.points, strict=True),
@@ -53,10 +58,13 @@ def draw_losses(axes: "Axes", curves: Sequence[Curve], x_label: str, target: flo
             linewidth=1.4,
             markersize=3,
         )
+        if curve.band:
+            xs, (lows, highs) = [x for x, _ in curve.points], zip(*curve.band, strict=True)
+            axes.fill_between(xs, lows, highs, color=f"C{curve.colour}", alpha=0.2, linewidth=0)
     if target:
         axes.axhline(target, color="black", linestyle=":", linewidth=1, label=f"target {target}")
     axes.set(xlabel=x_label, ylabel="loss")
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.xaxis.set_major_formatter(lambda x, _: short_number(x))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.2)
 

@@ -1,4 +1,5 @@
 import html.parser
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -6,12 +7,15 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from modal_resources.home import USED_MODAL
+from modal_resources.planning.request import resolve
+from modal_resources.runs import FinishedRun
 from speedrun_assets.reports import leaderboard, leaderboard_page, markup
 from tests.support.cli import invoke
 from tests.support.homes import finished, interrupted, open_runner
 from training_code.recipes import EXPERIMENTS
+from training_code.recipes.script import Script
 from training_code.runs import codec, layout
-from training_code.runs.results import Ending
+from training_code.runs.results import Ending, Point
 
 pytestmark = pytest.mark.usefixtures("no_hub")
 
@@ -19,7 +23,8 @@ HOSTILE = "<script>x</script> | **b** [l](u) $a$ \x1b[31m"
 
 
 def rows(group):
-    return [dict(zip(leaderboard.COLUMNS, row, strict=True)) for row in group.rows]
+    told = zip(leaderboard_page.rows(group), group.entries, strict=True)
+    return [row | {"remarks": leaderboard_page.remarks(entry)} for row, entry in told]
 
 
 def test_results_are_ranked_only_within_one_scale_data_and_hardware(home):
@@ -38,7 +43,11 @@ def test_results_are_ranked_only_within_one_scale_data_and_hardware(home):
     assert sorted(len(group.entries) for group in groups) == [1, 1, 1, 3]
     assert groups[0].title.startswith("tiny")
     first, second, third = rows(max(groups, key=lambda group: len(group.entries)))
-    assert (first["asset"], first["runs"], first["val loss"]) == ("tyler_step_3", "2", "7.2500")
+    assert (first["asset"], first["runs"], first["val loss"]) == (
+        "tyler_step_3",
+        "2",
+        "7.2500 ±0.3536",
+    )
     assert (first["loss vs parent"], first["time vs parent"]) == ("-0.7500", "+20%")
     assert second["asset"] == "tyler_step_2"
     assert (third["asset"], third["loss vs parent"]) == ("tyler_step_3 (adam_lr=0.5)", "")
@@ -52,9 +61,11 @@ def test_an_entry_with_a_diverged_seed_comes_last_and_a_stalled_time_is_left_out
 
     (group,) = leaderboard.group(runs, EXPERIMENTS, open_runner(home).runs.diverged())
 
-    assert [(row["asset"], row["time"], row["notes"]) for row in rows(group)] == [
-        ("tyler_step_2", "10.0 s", "1 of 2 stalled"),
-        ("tyler_step_3", "10.0 s", "1 of 2 diverged"),
+    assert [
+        (row["asset"], row["time"], row["remarks"].partition(".")[0]) for row in rows(group)
+    ] == [
+        ("tyler_step_2 ⚠", "10.0 s", "⚠ 1 of 2 stalled"),
+        ("tyler_step_3 ⚠", "10.0 s", "⚠ 1 of 2 diverged"),
     ]
 
 
@@ -78,7 +89,7 @@ def test_full_scale_results_stand_beside_the_published_ones(home):
     first, second = rows(group)
 
     assert (first["asset"], first["time to target"]) == ("tyler_step_6", "500.0 s")
-    assert second["published"] == "3.2844 in 16,303 s on 2 x RTX 4090"
+    assert second["remarks"].endswith("Published: 3.2844 in 16,303 s on 2 x RTX 4090.")
     assert (second["MFU"], second["cost"]) == ("34%", "$9.50")
     assert leaderboard_page.plot(group.entries).startswith(b"\x89PNG")
 
@@ -89,7 +100,7 @@ def test_a_changed_run_is_never_captioned_as_its_asset(home):
 
     ((row,),) = map(rows, leaderboard.group(open_runner(home).runs.finished(), EXPERIMENTS))
 
-    assert (row["asset"], row["change"]) == (name, "tyler_step_3 with muon_lr=none.")
+    assert (row["asset"], row["remarks"]) == (name, "tyler_step_3 with muon_lr=none.")
     assert name in invoke("ls", home=home).out
     assert name in invoke("run", "tyler_step_3", "--set", "muon_lr=none", home=home).out
 
@@ -102,8 +113,64 @@ def test_seeds_meet_the_target_by_their_mean(home, losses, time):
         for seed, loss in enumerate(losses)
     ]
     ((row,),) = map(rows, leaderboard.group(runs, EXPERIMENTS))
-    assert row["time to target"] == time
-    assert row["at this size"] == EXPERIMENTS["tyler_step_4"].sprint.caveat != ""
+    assert row.get("time to target", "") == time
+    assert "No gain here" in row["remarks"]
+
+
+def test_an_old_result_is_described_by_its_own_recipe(home):
+    def mine(description, **changes):
+        parent = EXPERIMENTS["tyler_step_3"]
+        return replace(parent, name="mine", description=description, changes=(changes,))
+
+    then = mine("A higher rate.", adam_lr=0.5)
+    run = finished(home, request=resolve(then, open_runner(home).settings)[0])
+
+    def told(**trainables):
+        return leaderboard.group([run], trainables)[0].entries[0].description
+
+    assert told(mine=then) == "A higher rate."
+    since = [{"mine": mine("No Muon.", muon_lr=None)}, {"mine": mine("Too wide.", width=33)}, {}]
+    assert [told(**each) for each in since] == ["tyler_step_3 with adam_lr=0.5."] * 3
+
+
+def test_a_curve_is_the_mean_of_its_runs_within_their_range(home):
+    runs = [
+        finished(home, losses={0: 11, 4: 9.0, 8: 7.0}, time_s=10.0),
+        finished(home, losses={0: 11, 4: 8.0, 8: 6.5}, time_s=14.0, seed=1),
+    ]
+    _, by_time = leaderboard_page.figure(leaderboard.group(runs, EXPERIMENTS)[0].entries).axes
+    assert by_time.lines[0].get_xydata().tolist() == [[6.0, 8.5], [12.0, 6.75]]
+    corners = {tuple(corner) for corner in by_time.collections[0].get_paths()[0].vertices}
+    assert corners == {(6, 8), (6, 9), (12, 6.5), (12, 7)}
+
+
+def test_a_script_is_drawn_by_its_steps_and_in_plain_seconds(home):
+    script = Script(name="mine", description="Now.", script="t.py", files={"t.py": ""})
+    job = interrupted(home, request=resolve(script, open_runner(home).settings)[0])
+    curve = (Point(5, None, 0.25, 8.0), Point(10, None, 0.5, 7.0))
+    run = FinishedRun(job.run, job, replace(finished(home).result, curve=curve))
+    (group,) = leaderboard.group([run], {"mine": replace(script, files={"t.py": "Cg=="})})
+
+    by_step, by_time = leaderboard_page.figure(group.entries).axes
+
+    assert by_step.lines[0].get_xydata().tolist() == [[5, 8], [10, 7]]
+    assert by_time.xaxis.get_major_formatter()(0.5, 0) == "0.5"
+    assert rows(group)[0]["remarks"].startswith("t.py as it was")
+
+
+def test_many_rows_fit_dagsters_dialog(home):
+    long = {"activation": "gelu", "warmdown_share": 0.123456}
+    runs = [
+        finished(home, overrides=long | {"adam_lr": n / 100}, notes="x" * 300) for n in range(1, 13)
+    ]
+    (group,) = leaderboard.group(runs, EXPERIMENTS)
+
+    figure = leaderboard_page.figure(group.entries)
+
+    assert figure.bbox.width <= 984 and len(figure.axes[0].lines) == 10
+    assert figure.get_suptitle().startswith("The first 10 of 12.")
+    table = [line for line in leaderboard_page.as_markdown([group]).splitlines() if line[:1] == "|"]
+    assert len(table) == 2 + 12 and max(len(word) for line in table for word in line.split()) < 30
 
 
 class Page(html.parser.HTMLParser):
