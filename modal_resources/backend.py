@@ -90,6 +90,9 @@ class Backend(Protocol):
     def prepare(self, source: Source, need: Need, on_progress: OnProgress) -> Dataset:
         """Put the data in the store, on no GPU's clock. What is there is not made again."""
 
+    def share(self, file: Path, sha256: str) -> PurePosixPath:
+        """Where this target's jobs can read a file of this machine, from now on."""
+
     def submit(self, launch: Launch) -> bool:
         """Start jobs that outlive this process. False if another writer holds one of the runs."""
 

@@ -22,7 +22,7 @@ class RunKey:
     """
 
     work: dict[str, Any] | None
-    """A recipe's fields. A script is all code."""
+    """A recipe's fields, with hashes for the weights that they name. A script is all code."""
     code: str
     scale: Scale
     seed: int
@@ -34,8 +34,12 @@ class RunKey:
     @classmethod
     def of(cls, job: Job) -> Self:
         """As far as its spec tells, which leaves out a Dockerfile."""
+        work = None
+        if isinstance(job, TrainJob):
+            work = identifying_fields(job.recipe)
+            work |= {"init_from": job.origin.sha256} if job.origin else {}
         return cls(
-            work=identifying_fields(job.recipe) if isinstance(job, TrainJob) else None,
+            work=work,
             code=job.code_version,
             scale=job.scale,
             seed=job.seed,

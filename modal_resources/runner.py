@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from itertools import chain
 from typing import Any
 
 from modal_resources import dispatch
@@ -11,10 +12,10 @@ from modal_resources.backend import Backend, Launch, Store
 from modal_resources.hardware.choose import Hardware
 from modal_resources.hardware.gpus import Prices
 from modal_resources.home import USED_MODAL
-from modal_resources.local import LocalBackend
 from modal_resources.planning.budget import Budget, Plan, describe, in_dollars
 from modal_resources.planning.decide import Decider
 from modal_resources.planning.estimate import setup_s
+from modal_resources.planning.parents import Parent
 from modal_resources.planning.planner import Planner
 from modal_resources.planning.request import (
     RunRequest,
@@ -27,14 +28,17 @@ from modal_resources.reporting import Reporter
 from modal_resources.runs import FinishedRun, Runs
 from modal_resources.settings import Settings
 from modal_resources.supervisor.protocol import STOPPED
+from modal_resources.targets import open_backend
 from training_code.errors import SpeedrunError
 from training_code.ideas.source import Source
 from training_code.recipes.base import Recipe
 from training_code.recipes.gpt import GPTRecipe
 from training_code.runs.files import publish, short_hash
 from training_code.runs.fingerprint import code_of, read_code
-from training_code.runs.jobs import Job, TraceJob, TrainJob
+from training_code.runs.jobs import Job, Origin, TraceJob, TrainJob
 from training_code.runs.layout import RunId
+from training_code.runs.remarks import remarks
+from training_code.runs.results import TrainResult
 
 
 class Runner:
@@ -50,11 +54,7 @@ class Runner:
 
     @functools.cached_property
     def backend(self) -> Backend:
-        if self.settings.target == "local":
-            return LocalBackend(self.settings.home_path)
-        from modal_resources.cloud.backend import ModalBackend
-
-        return ModalBackend(self.settings.home_path, self.settings.chosen_owner)
+        return open_backend(self.settings)
 
     @functools.cached_property
     def prices(self) -> Prices:
@@ -95,6 +95,12 @@ class Runner:
             self._follow(attached, plans[0].request.hardware, reporter, carry_on=carry_on)
         if due := [plan for plan in plans if plan.decision.launches]:
             self._launch(replace(self._series(due, reporter), **options), reporter)
+        opened = (self.runs.open(plan.decision.run) for plan in plans if not plan.request.part_of)
+        said = (
+            remarks(r.job, r.result) for r in opened if r.job and isinstance(r.result, TrainResult)
+        )
+        for remark in dict.fromkeys(chain(*said)):
+            reporter.say(remark, warning=True)
 
     def results(self, plans: Sequence[Plan]) -> list[FinishedRun]:
         """Of plans that have been carried out. Raises with the reason if one has none."""
@@ -112,7 +118,9 @@ class Runner:
             return self._follow([decision.run], hardware, reporter)
         data = job.data
         if self.store.hashes(data.hashes) != data.hashes:  # as after `prune`
-            source = source_for(job.recipe, self.settings)
+            source = source_for(
+                job.recipe, replace(self.settings, data=self.settings.data or data.name)
+            )
             if source.version != data.version:
                 raise SpeedrunError(
                     f"The data of {of.id}, {data.name}, is gone or has changed. "
@@ -141,9 +149,14 @@ class Runner:
         for request in (plan.request for plan in plans if self.usd_per_s(first.hardware)):
             self._rehearse(request, reporter)
         prepare, jobs = functools.cache(self.backend.prepare), []
+        origins: dict[str | None, Origin | None] = {None: None}
         for request, decision in ((plan.request, plan.decision) for plan in plans):
             data = prepare(request.source, request.work.need(), reporter.progress)
-            jobs.append(request.job(decision.run, data, self.settings, decision.continues))
+            if (name := getattr(request.work, "init_from", None)) not in origins:
+                origins[name] = self._origin(request)
+            jobs.append(
+                request.job(decision.run, data, self.settings, decision.continues, origins[name])
+            )
         shared, own = share_a_machine([plan.request for plan in plans])
         return Launch(
             jobs=tuple(jobs),
@@ -152,6 +165,14 @@ class Runner:
             environment=shared,
             own_environments=own,
             exact_gpu=first.seed_is_drawn,
+        )
+
+    def _origin(self, request: RunRequest) -> Origin:
+        if isinstance(request.parent, Parent):
+            return request.parent.bring_to(self.backend)
+        raise SpeedrunError(
+            f"{request.asset} starts from {request.recipe.init_from}, which has not finished. "
+            "Materialize that first."
         )
 
     def _rehearse(self, request: RunRequest, reporter: Reporter) -> None:
@@ -197,7 +218,7 @@ class Runner:
         *,
         carry_on: bool = False,
     ) -> None:
-        """Counts a paid job towards the cap. No other follows it if it fails, or a cancelled one."""
+        """Counts a paid job towards the cap. Nothing follows one that fails, or any cancelled."""
         usd_per_s, owner = self.usd_per_s(on), self.settings.chosen_owner
         try:
             dispatch.see_through(

@@ -5,6 +5,7 @@ import getpass
 import math
 import os
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, get_type_hints
@@ -112,23 +113,24 @@ class Settings:
     def from_env(cls, **options: Any) -> Self:
         """From `SPEEDRUN_*` variables, and from `options`, which win unless they are None."""
         given = {name: value for name, value in options.items() if value is not None}
-        settings = cls(**_read_variables())._changed(given)
+        settings = cls(**_read_variables()).changed(given)
         return dataclasses.replace(settings, home=str(settings.home_path))
 
     def for_asset(self, name: str) -> Self:
         own = decode(dict[str, Any], self.per_asset.get(name, {}), f"per_asset.{name}")
         for key in own.keys() - set(_OF_A_RUN):
             raise unknown(f"setting in per_asset.{name}", key, _OF_A_RUN)
-        return self._changed(own)
+        return self.changed(own)
 
     def to_repeat(self) -> dict[str, Any]:
         """An entry of `per_asset` that gives the same runs under any defaults, in any folder."""
         values = {name: getattr(self, name) for name in _OF_A_RUN}
         values |= {"scale": self.chosen_scale, "data": self.chosen_data}
-        named = (None, *sources.NAMES, *PAIRS_NAMES)
         for name in ("data", "pairs", "dockerfile"):
-            if values[name] not in named and not values[name].startswith("hf://"):
-                values[name] = str(Path(values[name]).expanduser().absolute())
+            values[name] = values[name] and located(values[name], Path.cwd())
+        if start := values["overrides"].get("init_from"):
+            path = str(start) if layout.asset_named(str(start)) else located(str(start), Path.cwd())
+            values["overrides"] = self.overrides | {"init_from": path}
         return values
 
     def check(self) -> None:
@@ -176,11 +178,18 @@ class Settings:
     def data_path(self) -> Path:
         return self.home_path / layout.DATA
 
-    def _changed(self, values: dict[str, Any]) -> Self:
+    def changed(self, values: Mapping[str, Any]) -> Self:
         return dataclasses.replace(self, **{k: decode(TYPES[k], v, k) for k, v in values.items()})
 
 
 TYPES = get_type_hints(Settings)
+
+
+def located(name: str, folder: Path) -> str:
+    """A path as seen from `folder`. The names and addresses of data stay as they are."""
+    if name in (*sources.NAMES, *PAIRS_NAMES) or name.startswith("hf://"):
+        return name
+    return str(folder / Path(name).expanduser())
 
 
 def _read_variables() -> dict[str, Any]:

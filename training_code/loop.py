@@ -16,11 +16,12 @@ from training_code.engine.profiling import profiled
 from training_code.engine.runtime import Runtime
 from training_code.engine.stopping import StoppedError, StopVote, signals_request_a_stop
 from training_code.engine.writer import RunWriter
+from training_code.errors import SpeedrunError
 from training_code.families import State, Trainer, build_trainer
 from training_code.recipes.base import TARGET_LOSS
 from training_code.runs import codec, layout, machine
-from training_code.runs.files import Digest
-from training_code.runs.jobs import TrainJob
+from training_code.runs.files import Digest, sha256_of
+from training_code.runs.jobs import Origin, TrainJob
 from training_code.runs.results import Point, TrainResult, read_ledger
 
 
@@ -47,6 +48,21 @@ def warm_up(trainer: Trainer) -> None:
     trainer.load(before)
 
 
+def _starting_weights(origin: Origin, home: Path, trainer: Trainer) -> dict[str, Tensor]:
+    path = home / origin.path
+    if not path.is_file() or sha256_of(path) != origin.sha256:
+        raise SpeedrunError(f"{path} has changed since this job was submitted. Run it again.")
+    weights, own = checkpoints.read_weights(path), trainer.model.state_dict()
+    for name in sorted(own.keys() | weights.keys()):  # a recipe's code decides some of them
+        ours, theirs = (list(each[name].shape) if name in each else None for each in (own, weights))
+        if ours != theirs:
+            raise SpeedrunError(
+                f"The weights of {origin.run} do not fit: {name} is {theirs or 'absent'} there, "
+                f"and {ours or 'absent'} here. Give both recipes the same code and options."
+            )
+    return weights
+
+
 class _Training:
     def __init__(self, job: TrainJob, home: Path, runtime: Runtime, writer: RunWriter) -> None:
         self.job, self.recipe, self.home = job, job.recipe, home
@@ -55,6 +71,8 @@ class _Training:
         torch.manual_seed(job.seed)
         self.trainer = build_trainer(job.recipe, job.data, home, runtime)
         self.progress = checkpoints.restore(self.trainer, job, home, runtime, writer.emit)
+        if job.origin and not self.progress.curve:
+            self.trainer.load_weights(_starting_weights(job.origin, home, self.trainer))
         self.first_step = self.progress.step
         self.clock = Clock(runtime, self.progress.train_time_s, self.progress.queued_s)
 

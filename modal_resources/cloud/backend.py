@@ -62,6 +62,13 @@ class ModalBackend:
         root, folder = self._home / layout.DATA, data.UPLOADS / self._own_folder
         return data.send(self.store, source, need, on_progress, root=root, folder=folder)
 
+    def share(self, file: Path, sha256: str) -> PurePosixPath:
+        place = data.UPLOADS / self._own_folder / f"{sha256}{file.suffix}"
+        if self.store.known_hashes([place]) != {place: sha256}:
+            self.store.upload(layout.DATA, {place: file})
+            self.store.remember_hashes({place: sha256})
+        return place
+
     def submit(self, launch: Launch) -> bool:
         runs = [job.run for job in launch.jobs]
         if any(map(self.is_live, runs)):

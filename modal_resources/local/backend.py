@@ -44,6 +44,9 @@ class LocalBackend:
 
         return prepare(source, need, self.home / layout.DATA, on_progress)
 
+    def share(self, file: Path, sha256: str) -> PurePosixPath:
+        return PurePosixPath(file)
+
     def submit(self, launch: Launch) -> bool:
         if launch.hardware.launcher == "ray":
             _check_ray(launch.hardware.nodes)

@@ -6,6 +6,7 @@ from modal_resources.hardware.choose import Hardware
 from modal_resources.planning.budget import Budget, Plan
 from modal_resources.planning.decide import Decider, Decision
 from modal_resources.planning.estimate import Estimator
+from modal_resources.planning.parents import Parent
 from modal_resources.planning.request import RunRequest
 from modal_resources.runs import Runs
 from training_code.runs.layout import RunId
@@ -34,6 +35,7 @@ class Planner:
         `again` plans new takes, as `force` does.
         """
         settings, decider, plans = self._budget.settings, self._decider, []
+        series = [self._bound(request) for request in series]
         if decider:
             decisions = decider.decide_series(
                 series, force=settings.force or again, resume=settings.resume
@@ -50,3 +52,14 @@ class Planner:
             usd_per_s = self._usd_per_s(request.hardware)
             plans.append(self._budget.price(request, decision, duration, ledger, usd_per_s))
         return plans
+
+    def _bound(self, request: RunRequest) -> RunRequest:
+        """To the weights that it waits for, if they are there by now."""
+        if not (isinstance(request.parent, RunRequest) and self._decider and self.runs):
+            return request
+        upstream = self._bound(request.parent)
+        (decision,) = self._decider.decide_series([upstream], force=False, resume=None)
+        if decision.action != "reuse":
+            return request
+        run = self.runs.require_finished(decision.run)
+        return request.starting_from(Parent(run, self.runs.store))

@@ -10,6 +10,7 @@ from modal_resources.backend import Environment
 from modal_resources.hardware.choose import Hardware, on_modal, on_this_machine, parse_gpu
 from modal_resources.home import keep_out_of_git
 from modal_resources.identity import RunKey
+from modal_resources.planning.parents import Parent
 from modal_resources.settings import Settings
 from training_code.data import sources
 from training_code.data.hashes import content_hashes
@@ -24,7 +25,7 @@ from training_code.recipes.script import Script
 from training_code.runs.codec import encode
 from training_code.runs.files import short_hash
 from training_code.runs.fingerprint import code_of, identifying_fields, torch_version
-from training_code.runs.jobs import Job, ScriptJob, TrainJob
+from training_code.runs.jobs import Job, Origin, ScriptJob, TrainJob
 from training_code.runs.layout import RunId
 
 Trainable = Experiment | Script
@@ -42,6 +43,8 @@ class RunRequest:
     environment: Environment
     model_files: dict[str, str] | None = None
     """The SHA-256 of each file, if the recipe's model is a folder."""
+    parent: "Parent | RunRequest | None" = None
+    """What `init_from` names: a finished run, or the request that is yet to make it."""
     notes: tuple[str, ...] = ()
     seed_is_drawn: bool = False
     """A comparison's seeds follow from its sides' fingerprints, and so change with the code."""
@@ -62,8 +65,14 @@ class RunRequest:
     def key(self) -> RunKey:
         work, hardware = self.work, self.hardware
         fields = identifying_fields(work) if isinstance(work, Recipe) else None
+        if fields and self.model_files:
+            fields["model"] = self.model_files
+        if fields and (parent := self.parent):
+            fields["init_from"] = (
+                parent.sha256 if isinstance(parent, Parent) else encode(parent.key)
+            )
         return RunKey(
-            work=fields | {"model": self.model_files} if fields and self.model_files else fields,
+            work=fields,
             code=code_version_of(work),
             scale=self.scale,
             seed=self.seed,
@@ -81,7 +90,28 @@ class RunRequest:
         key = replace(self, work=by_name, model_files=None).key
         return replace(key, data=self.source.former_version or key.data)
 
-    def job(self, run: RunId, data: Dataset, settings: Settings, continues: RunId | None) -> Job:
+    def starting_from(self, parent: Parent) -> "RunRequest":
+        job = parent.run.job
+        if job.data.vocab != self.source.vocab and not self.source.problem:
+            raise SpeedrunError(
+                f"{parent.name} was trained on {job.data.name}, and {self.source.name} is in "
+                "another tokenizer's tokens. Use data that is tokenized alike."
+            )
+        note = (
+            f"{self.asset} starts from {parent.name}, which reached "
+            f"{parent.run.result.final.val_loss:.4f} at {job.scale} scale on {job.data.name}."
+        )
+        work = replace(self.recipe, init_from=parent.name)
+        return replace(self, work=work, parent=parent, notes=(*self.notes, note))
+
+    def job(
+        self,
+        run: RunId,
+        data: Dataset,
+        settings: Settings,
+        continues: RunId | None,
+        origin: Origin | None = None,
+    ) -> Job:
         common: dict[str, Any] = {
             "run": run,
             "scale": self.scale,
@@ -98,20 +128,34 @@ class RunRequest:
         if isinstance(work := self.work, Script):
             own = ("script", "files", "args", "env", "secrets", "val_tokens")
             return ScriptJob(**common, **{name: getattr(work, name) for name in own})
-        every = settings.checkpoint_every
-        return TrainJob(**common, recipe=work, checkpoint_every=every, continues=continues)
+        common |= {"checkpoint_every": settings.checkpoint_every, "continues": continues}
+        return TrainJob(**common, recipe=work, origin=origin)
 
 
-def resolve(trainable: Trainable, settings: Settings) -> list[RunRequest]:
-    """One for each seed. Refuses whatever is wrong and can be known before anything starts."""
+def resolve(
+    trainable: Trainable, settings: Settings, upstream: Parent | RunRequest | None = None
+) -> list[RunRequest]:
+    """One for each seed. Refuses whatever is wrong and can be known before anything starts.
+
+    `upstream` stands for the asset that its `init_from` names, in place of that one's newest run.
+    """
     settings.check()
     keep_out_of_git(settings.home_path)
     work: Recipe | Script
+    parent, asked = None, settings.data
     if isinstance(trainable, Script):
         work = _checked_script(trainable, settings)
     else:
-        work = trainable.resolve(settings.chosen_scale, settings.overrides)
+        settings, parent = (
+            settings.changed(trainable.data or {}),
+            _parent(trainable, settings, upstream),
+        )
+        work = trainable.resolve(
+            settings.chosen_scale, settings.overrides, parent and parent.recipe
+        )
     work, hardware, notes = _fitted(work, settings)
+    if asked not in (None, settings.data):
+        notes.append(f"{trainable.name} names its own data, and does not train on {asked}.")
     model_files = None
     if isinstance(work, PairsRecipe):
         work, model_files = _with_own_model(work, settings)
@@ -129,8 +173,10 @@ def resolve(trainable: Trainable, settings: Settings) -> list[RunRequest]:
         hardware=hardware,
         environment=environment_for(work, settings),
         model_files=model_files,
+        parent=parent,
         notes=tuple(notes),
     )
+    first = first.starting_from(parent) if isinstance(parent, Parent) else first
     return [replace(first, seed=first.seed + index) for index in range(settings.runs)]
 
 
@@ -201,6 +247,15 @@ def share_a_machine(series: Sequence[RunRequest]) -> tuple[Environment, dict[str
         )
     shared = Environment(dockerfile=first.dockerfile, cuda=next(iter(toolkits), None))
     return shared, {asset: own for asset, own in wanted.items() if own.extras or own.packages}
+
+
+def _parent(
+    experiment: Experiment, settings: Settings, upstream: Parent | RunRequest | None
+) -> Parent | RunRequest | None:
+    name = experiment.given("init_from", settings.overrides)
+    if not (name and experiment.recipe.language_model):
+        return None
+    return upstream if upstream and upstream.asset == name else Parent.find(name, settings)
 
 
 def _checked_script(script: Script, settings: Settings) -> Script:

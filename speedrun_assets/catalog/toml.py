@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import graphlib
 import itertools
 import keyword
 import math
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from modal_resources.settings import located
 from speedrun_assets.catalog.scripts import ScriptTable
 from speedrun_assets.catalog.searches import Search, SearchTable
 from speedrun_assets.compare.rules import Rules
@@ -23,6 +25,7 @@ from training_code.recipes.base import SCALES
 from training_code.recipes.experiment import Experiment
 from training_code.recipes.script import Script
 from training_code.runs.codec import decode, encode
+from training_code.runs.layout import asset_named
 
 FILE = "speedrun.toml"
 GROUP = "workbench"
@@ -79,6 +82,8 @@ class _RecipeTable:
     sweep: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     code: str | None = None
     options: dict[str, Any] | None = None
+    init_from: str | None = None
+    data: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,16 +218,42 @@ def _experiments(
                 known[names.claim(name)] = _derive(name, table, known[table.parent], changes)
         if table.sweep:
             sweeps[ready] = Sweep(tuple(table.sweep), tuple(name for name, _ in variants))
-    return {name: each for name, each in known.items() if name not in builtin}, sweeps
+    return _linked({n: each for n, each in known.items() if n not in builtin}, known), sweeps
+
+
+def _linked(
+    own: Mapping[str, Experiment], known: Mapping[str, Experiment]
+) -> dict[str, Experiment]:
+    """Each with the asset that it starts from. A single run may be a search's, or its own."""
+    edges = {}
+    for name, experiment in own.items():
+        reference = experiment.given("init_from", {})
+        asset = asset_named(reference)
+        if asset and asset == reference and asset not in known:
+            raise SpeedrunError(f"recipes.{name}: {unknown('recipe for init_from', asset, known)}")
+        if asset in known and (asset != name or asset == reference):
+            edges[name] = asset
+    try:
+        graphlib.TopologicalSorter({name: [asset] for name, asset in edges.items()}).prepare()
+    except graphlib.CycleError as circle:
+        raise SpeedrunError(
+            f"init_from goes round in a circle: {', '.join(circle.args[1])}. "
+            "Start one of them from another recipe."
+        ) from None
+    return {n: dataclasses.replace(each, starts_from=edges.get(n)) for n, each in own.items()}
 
 
 def _recipe_table(values: dict[str, Any], folder: Path) -> _RecipeTable:
-    """With its code and options among the fields that it sets."""
+    """With its code, options and start among the fields that it sets, and its paths complete."""
     table = _table(_RecipeTable, _with_dotted_sweep(values))
     own: dict[str, Any] = {} if table.options is None else {"options": table.options}
     if table.code is not None:
         own["code"] = encode(Source.read(folder / Path(table.code).expanduser()))
-    return dataclasses.replace(table, set=own | dotted(table.set))
+    own |= ({"init_from": table.init_from} if table.init_from else {}) | dotted(table.set)
+    if isinstance(start := own.get("init_from"), str) and start and not asset_named(start, folder):
+        own["init_from"] = str((folder / Path(start).expanduser()).absolute())
+    data = table.data and located(table.data, folder)
+    return dataclasses.replace(table, set=own, data=data)
 
 
 def _with_dotted_sweep(values: dict[str, Any]) -> dict[str, Any]:
@@ -282,7 +313,10 @@ def _derive(
         changes=(*parent.changes, changes),
         parent=parent,
         sprint=parent.sprint,
+        data={"data": table.data} if table.data is not None else parent.data,
     )
+    if table.data is not None and not parent.recipe.language_model:
+        raise SpeedrunError("data is for language models. Give sentence pairs with --pairs.")
     # A value may suit one scale only. Then the other scales refuse it when they are asked for.
     for scale in SCALES:
         try:

@@ -8,6 +8,7 @@ from modal_resources.planning.budget import Plan, describe, total_s
 from modal_resources.planning.request import RunRequest
 from modal_resources.runner import Runner
 from modal_resources.settings import Settings
+from modal_resources.targets import has_modal_credentials
 from speedrun_assets.cli import output
 from speedrun_assets.cli.materialize import AssetsArgument, select
 from speedrun_assets.cli.options import JsonOption
@@ -29,7 +30,7 @@ _CHOICES = 6
 def plan(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = False) -> None:
     """Say what `run` would do and what it would cost. Nothing is started."""
     catalog, names, settings = select(assets, options)
-    runner = Runner(settings, offline=settings.target == "modal" and not _has_credentials())
+    runner = Runner(settings, offline=settings.target == "modal" and not has_modal_credentials())
     if runner.offline:
         output.say("Without Modal credentials, this assumes that nothing has run there yet.")
     selection, refusal = Selection(catalog, runner, names), None
@@ -231,9 +232,3 @@ def _other(name: str, cost_usd: float) -> tuple[dict[str, Any], str]:
     return figures, f"{name}: no training; " + (
         f"about ${cost_usd:.2f}." if cost_usd else "no GPU."
     )
-
-
-def _has_credentials() -> bool:
-    from modal_resources.cloud.backend import has_credentials
-
-    return has_credentials()

@@ -9,6 +9,7 @@ from statistics import fmean
 
 from modal_resources.planning.budget import Plan
 from modal_resources.planning.decide import Decision
+from modal_resources.planning.parents import Parent
 from modal_resources.planning.planner import Planner
 from modal_resources.planning.request import RunRequest, resolve
 from modal_resources.runner import Runner
@@ -46,6 +47,7 @@ class Searcher:
         """The key of the limit that allows no further trial, or `space`."""
         self._known: dict[RunId, Trial] = {}
         self._warm: set[str] = set()
+        self._start: Parent | RunRequest | None = None
 
     @property
     def trials(self) -> list[Trial]:
@@ -219,7 +221,8 @@ class Searcher:
                 trainable = replace(trainable, parent=trainable, published=None)
             trainable = replace(trainable, name=search.name)
         overrides = self.settings.overrides | encode(point)
-        (request,) = resolve(trainable, replace(self.settings, overrides=overrides))
+        (request,) = resolve(trainable, replace(self.settings, overrides=overrides), self._start)
+        self._start = request.parent  # every trial starts from the same weights
         return replace(request, seed=request.seed if seed is None else seed, part_of=search.name)
 
     def _trainable(self, request: RunRequest) -> RunRequest:

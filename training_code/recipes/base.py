@@ -42,6 +42,8 @@ class Recipe(Tagged, ABC):
     """On a GPU, for the cost estimate."""
     eot_field: ClassVar[str | None] = None
     """The field that holds the id between documents."""
+    model_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields that weights cannot be carried across."""
     splitting_fields: ClassVar[tuple[str, ...]] = ()
     """Fields that only divide the work, and so may change when a run moves to other hardware."""
     schedule_fields: ClassVar[tuple[str, ...]] = ("steps", "val_every", "stop_at_target")
@@ -57,12 +59,19 @@ class Recipe(Tagged, ABC):
     compile: bool = True
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the matmuls. `auto` is bfloat16 where the hardware is fast at it."""
+    init_from: str | None = None
+    """The run whose weights and sizes it starts from: ASSET, ASSET/FINGERPRINT or a folder."""
 
     @property
     def values(self) -> dict[str, Any]:
         """By the names that `--set` takes, to show and to compare."""
         values: dict[str, Any] = encode(self)
         return values
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """What a recipe that starts from this one's weights must have too."""
+        return {name: getattr(self, name) for name in self.model_fields}
 
     @property
     def own_code(self) -> Source | None:
@@ -109,7 +118,7 @@ class Recipe(Tagged, ABC):
 
     def broken_rules(self, scale: Scale) -> list[str]:
         """Those of its track that only the recipe can know of."""
-        return []
+        return ["it starts from trained weights"] if self.init_from else []
 
     def check(self) -> None:
         """Refuse values that cannot train. Families add their own rules."""
@@ -117,6 +126,8 @@ class Recipe(Tagged, ABC):
             if type(value) in (int, float):
                 self._require(name, 0 <= value < math.inf, remedy="a finite number, 0 or more")
         self._require_positive("steps", "val_every")
+        if self.init_from and not self.language_model:
+            raise SpeedrunError("init_from is for language models. Here, set model instead.")
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """With some fields set, to JSON values or to text as typed after `--set`."""
@@ -128,8 +139,9 @@ class Recipe(Tagged, ABC):
                 raise SpeedrunError(
                     f"{unknown('recipe field', name, names, 60)} {self.beyond_fields}"
                 )
-            if isinstance(value, str) and hints[name] not in (str, str | None):
-                value = parse_value(value)
+            if isinstance(value, str) and hints[name] is not str:
+                parsed = parse_value(value)
+                value = value if hints[name] == str | None and parsed is not None else parsed
             try:
                 values[name] = decode(hints[name], value, name)
             except SpeedrunError as error:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from training_code.errors import SpeedrunError
 from training_code.recipes.base import Recipe, Scale
 
 Curve = tuple[tuple[int, float], ...]
@@ -60,6 +61,10 @@ class Experiment:
     published: Published | None = None
     sprint: Sprint | None = None
     """Its own, or that of the built-in recipe that it derives from."""
+    data: Mapping[str, str | None] | None = None
+    """If it names its own: the settings that say what it is, and how to read it."""
+    starts_from: str | None = None
+    """The other asset that its `init_from` names."""
 
     @property
     def lineage(self) -> "list[Experiment]":
@@ -73,10 +78,28 @@ class Experiment:
             lambda recipe, edit: recipe.changed(edit), self.changes, self.recipe
         )
 
-    def resolve(self, scale: Scale, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    def given(self, name: str, overrides: Mapping[str, Any]) -> Any:
+        """What a user has set a field to, if anything."""
+        edits = [{name: edit[name]} for edit in (*self.changes, overrides) if name in edit]
+        return self.recipe.changed(edits[-1]).value(name) if edits else None
+
+    def resolve(
+        self, scale: Scale, overrides: Mapping[str, Any] | None = None, start: Recipe | None = None
+    ) -> Recipe:
+        """`start` is the recipe of the weights that it starts from, whose sizes it takes."""
+        if start and start.kind != self.recipe.kind:
+            raise SpeedrunError(
+                f"init_from names a {start.kind} model, and {self.name} trains a "
+                f"{self.recipe.kind} model. Start from a run of its own family."
+            )
+        sizes = start.sizes if start else {}
         recipe = self.recipe.at_scale(scale)
         tuned = self.sprint.tuned if self.sprint and scale == "sprint" else {}
-        for changes in (tuned, *self.changes, overrides or {}):
+        for changes in (tuned, sizes, *self.changes, overrides or {}):
             recipe = recipe.changed(changes)
+        if misfits := [name for name, size in sizes.items() if getattr(recipe, name) != size]:
+            ours = " and ".join(f"{name}={getattr(recipe, name)}" for name in misfits)
+            flags = " ".join(f"--set {name}={sizes[name]}" for name in misfits)
+            raise SpeedrunError(f"The weights of init_from do not fit {ours}. Add {flags}.")
         recipe.check()
         return recipe

@@ -62,6 +62,7 @@ SIZES = {
 
 @dataclass(frozen=True, kw_only=True)
 class GPTRecipe(Recipe):
+    model_fields: ClassVar[tuple[str, ...]] = ("layers", "heads", "width", "vocab")
     splitting_fields: ClassVar[tuple[str, ...]] = ("micro_batch",)
     schedule_fields: ClassVar[tuple[str, ...]] = (
         *Recipe.schedule_fields,

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from training_code.data.spec import EOT, Need
 from training_code.recipes.base import Scale
@@ -15,6 +15,10 @@ class LadderRecipe(GPTRecipe):
     app: ClassVar[str] = "tyler-nanogpt-speedrun"
     wandb_project: ClassVar[str] = "tyler-nanogpt-run"
     eot_field: ClassVar[str] = "eot_token"
+    model_fields: ClassVar[tuple[str, ...]] = (
+        *GPTRecipe.model_fields,
+        *("eot_token", "positions", "activation"),
+    )
     schedule_fields: ClassVar[tuple[str, ...]] = (*GPTRecipe.schedule_fields, "grad_factor")
 
     eot_token: int = EOT
@@ -36,6 +40,10 @@ class LadderRecipe(GPTRecipe):
     def parameters(self) -> int:
         embeddings = self.vocab + self.seq_len * (self.positions == "learned")
         return self.layer_parameters + embeddings * self.width
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        return super().sizes | ({"seq_len": self.seq_len} if self.positions == "learned" else {})
 
     @property
     def token_weight(self) -> float:

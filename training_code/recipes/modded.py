@@ -80,6 +80,7 @@ class ModdedRecipe(Recipe):
     extras: ClassVar[tuple[str, ...]] = ("flash-attention-3",)
     cold_compile_s: ClassVar[float] = 420.0
     eot_field: ClassVar[str] = "bos"
+    model_fields: ClassVar[tuple[str, ...]] = ("heads", "head_dim", "vocab", "bos", "bigram_rows")
     schedule_fields: ClassVar[tuple[str, ...]] = (
         *Recipe.schedule_fields,
         *("adam_lr", "muon_lr", "train_shards", *_PUBLISHED_LENGTHS),
@@ -161,6 +162,7 @@ class ModdedRecipe(Recipe):
             final_lr_share=self.final_lr_share,
             cooldown_share=self.cooldown_share,
             peak_momentum=self.muon_momentum,
+            starts_tied=not self.init_from,
             **lengths,
         )
 

@@ -45,6 +45,8 @@ class Schedule:
     final_lr_share: float
     cooldown_share: float
     peak_momentum: float
+    starts_tied: bool
+    """Trained weights have an `embed` of their own, which tying would overwrite."""
 
     @property
     def steps(self) -> int:
@@ -59,7 +61,7 @@ class Schedule:
     @property
     def untie_step(self) -> int:
         """The last update that `embed` shares with `head`. It is odd, as Adam's steps are."""
-        return self.stages[2].start | 1
+        return self.stages[2].start | 1 if self.starts_tied else -1
 
     def stage(self, step: int) -> int:
         return min(3 * step // self.scheduled_steps, EXTENSION)

@@ -24,6 +24,8 @@ def target_loss(scale: Scale, data: Source | Dataset, recipe: Recipe | None) -> 
 
     A script has no recipe, and is taken to keep the rules.
     """
+    if recipe and recipe.init_from:
+        return None
     if scale == "sprint" and recipe and recipe.need().val_tokens != SPRINT_VAL_TOKENS + 1:
         return None  # in so short a text, other tokens are much easier or harder
     target = _TARGETS.get((scale, data.name, data.vocab))

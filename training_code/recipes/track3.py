@@ -96,7 +96,7 @@ class Track3Recipe(GPTRecipe):
             "in track 3 no run may stop on its own validation loss": self.stop_at_target,
             f"in track 3 the log holds all the code, not {', '.join(libraries)}": libraries,
         }
-        return [rule for rule, broken in rules.items() if broken]
+        return super().broken_rules(scale) + [rule for rule, broken in rules.items() if broken]
 
     def check(self) -> None:
         super().check()

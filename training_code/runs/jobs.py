@@ -37,6 +37,15 @@ class Job(Tagged):
         return target_loss(self.scale, self.data, getattr(self, "recipe", None))
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The weights that a run starts from."""
+
+    run: RunId
+    path: str
+    sha256: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainJob(Job):
     kind: ClassVar[str] = "train"
@@ -46,6 +55,15 @@ class TrainJob(Job):
     """In updates. None leaves it to the clock."""
     continues: RunId | None = None
     """Another run, whose newest checkpoint this one starts from."""
+    origin: Origin | None = None
+    """What its recipe's `init_from` named."""
+    val_tokens_asked: int | None = None
+    """Set if the data has fewer, and `recipe` makes do with those."""
+
+    @property
+    def recipe_asked(self) -> Recipe:
+        asked = self.val_tokens_asked
+        return self.recipe.changed({"val_tokens": asked}) if asked else self.recipe
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Self
 
 DATA = PurePosixPath("fineweb-data")
@@ -27,6 +27,13 @@ ENDING = "ending.json"
 RESULT = "result.json"
 
 _FOLDER = re.compile(r"([0-9a-f]{16})(?:-([1-9]\d*))?")
+_REFERENCE = re.compile(rf"([A-Za-z]\w*)(?:/{_FOLDER.pattern})?")
+
+
+def asset_named(reference: str | None, folder: Path = Path()) -> str | None:
+    """In `ASSET` or `ASSET/FINGERPRINT`. None for a path, as seen from `folder`."""
+    found = _REFERENCE.fullmatch(reference or "")
+    return found[1] if found and not (folder / found[0] / JOB).exists() else None
 
 
 @dataclass(frozen=True, order=True)
