@@ -37,7 +37,7 @@ class Launch:
     environment: Environment = Environment()
     own_environments: dict[str, Environment] = field(default_factory=dict)
     """By asset, what its jobs get on top of `environment` and the other jobs do not."""
-    timeout_s: int = 24 * 3600
+    timeout_s: int | None = None
     usd_per_s: float = 0.0
     max_cost_usd: float | None = None
     """For these jobs together, their earlier attempts included."""
@@ -72,6 +72,9 @@ class Store(Protocol):
 
     def hashes(self, paths: Collection[PurePosixPath]) -> dict[PurePosixPath, str]:
         """The SHA-256 of each file as it is now. One that does not exist is left out."""
+
+    def sizes(self, paths: Collection[PurePosixPath]) -> dict[PurePosixPath, int]:
+        """Like `hashes`, without reading them."""
 
     def fetch(self, paths: Collection[PurePosixPath]) -> list[Path]:
         """The files on this machine, downloaded if need be. Raises `FileNotFoundError`."""

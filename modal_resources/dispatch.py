@@ -3,12 +3,14 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import attrgetter
 
 from modal_resources.backend import Backend, Launch
 from modal_resources.reporting import Reporter
 from modal_resources.runs import Run, Runs
 from training_code.errors import SpeedrunError
 from training_code.runs import layout
+from training_code.runs.jobs import Job
 from training_code.runs.layout import RunId
 from training_code.runs.results import Ending
 
@@ -41,22 +43,28 @@ def live_runs(backend: Backend) -> list[Run]:
     return [run for run in runs if run.result is None and backend.is_live(run.id)]
 
 
-def await_turn(backend: Backend, ours: Sequence[RunId], max_jobs: int, reporter: Reporter) -> None:
-    """Refuse a second cloud job for one asset, and wait while too many others run."""
-    assets, announced = {run.asset for run in ours}, False
-    while not (live := {run.id for run in live_runs(backend)}) & set(ours):
-        if rival := next((run for run in sorted(live) if run.asset in assets), None):
+def await_turn(backend: Backend, ours: Sequence[Job], max_jobs: int, reporter: Reporter) -> None:
+    """Refuse what may be a repeat of one's own cloud job, and wait while too many of those run."""
+    runs, trials, announced = {job.run for job in ours}, set(map(_trial, ours)), False
+    while runs.isdisjoint(map(attrgetter("id"), live := live_runs(backend))):
+        own = [run for run in live if run.owner in (ours[0].owner, None)]
+        if rival := next((run.id for run in own if run.job and _trial(run.job) in trials), None):
             raise SpeedrunError(
                 f"{rival.asset} already has a job on Modal, with other settings or code. "
                 + _attach_or_cancel(rival)
             )
-        jobs = len({backend.link(run) or run for run in live})
+        jobs = len({backend.link(run.id) or run.id for run in own})
         if jobs < max_jobs:
             return
         if not announced:
-            reporter.say(f"Waiting: {jobs} jobs run on Modal, and max_cloud_jobs is {max_jobs}.")
+            reporter.say(f"Waiting: Modal runs {jobs} of yours, and max_cloud_jobs is {max_jobs}.")
         announced = True
         time.sleep(_QUEUE_POLL_S)
+
+
+def _trial(job: Job) -> tuple[str, str | int]:
+    """A comparison draws its seeds anew after an edit, so its name stands for them."""
+    return job.run.asset, job.part_of or job.seed
 
 
 def see_through(

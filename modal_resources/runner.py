@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from itertools import chain
 from typing import Any
 
@@ -15,6 +15,7 @@ from modal_resources.home import USED_MODAL
 from modal_resources.planning.budget import Budget, Plan, describe, in_dollars
 from modal_resources.planning.decide import Decider
 from modal_resources.planning.estimate import setup_s
+from modal_resources.planning.month import Month
 from modal_resources.planning.parents import Parent
 from modal_resources.planning.planner import Planner
 from modal_resources.planning.request import (
@@ -33,12 +34,20 @@ from training_code.errors import SpeedrunError
 from training_code.ideas.source import Source
 from training_code.recipes.base import Recipe
 from training_code.recipes.gpt import GPTRecipe
+from training_code.runs import codec
 from training_code.runs.files import publish, short_hash
 from training_code.runs.fingerprint import code_of, read_code
 from training_code.runs.jobs import Job, Origin, TraceJob, TrainJob
 from training_code.runs.layout import RunId
-from training_code.runs.remarks import remarks
+from training_code.runs.remarks import FEW_PASSES, remarks
 from training_code.runs.results import TrainResult
+
+
+@dataclass(frozen=True)
+class _Tally:
+    spent_usd: float
+    halted_by: RunId | None
+    may_retry: bool
 
 
 class Runner:
@@ -46,11 +55,27 @@ class Runner:
 
     def __init__(self, settings: Settings, *, offline: bool = False) -> None:
         """`offline` plans without asking the target, and takes its store to be empty."""
-        self.settings, self.offline, self.budget = settings, offline, Budget(settings)
+        self.settings, self.offline, self.budget = (
+            settings,
+            offline,
+            Budget(settings, self._month_usd),
+        )
         self._halted_by: RunId | None = None
-        self._may_retry: set[RunId] = set()
+        self._may_retry = False
         self._workers: set[str | None] = set()
         self._rehearsed: set[Source] = set()
+
+    @property
+    def tally(self) -> str:
+        """Set it on another runner, and that one goes on with this Dagster run."""
+        tally = _Tally(self.budget.spent_usd, self._halted_by, self._may_retry)
+        return codec.dumps(tally, indent=None)
+
+    @tally.setter
+    def tally(self, text: str) -> None:
+        tally = codec.loads(_Tally, text, "The Dagster run's tally")
+        self.budget.spent_usd, self._halted_by = tally.spent_usd, tally.halted_by
+        self._may_retry = tally.may_retry
 
     @functools.cached_property
     def backend(self) -> Backend:
@@ -94,7 +119,8 @@ class Runner:
         if attached := [plan.decision.run for plan in plans if plan.decision.action == "attach"]:
             self._follow(attached, plans[0].request.hardware, reporter, carry_on=carry_on)
         if due := [plan for plan in plans if plan.decision.launches]:
-            self._launch(replace(self._series(due, reporter), **options), reporter)
+            launch = replace(self._series(due, reporter), **options)
+            self._launch(launch, [plan.cost_usd for plan in due], reporter)
         opened = (self.runs.open(plan.decision.run) for plan in plans if not plan.request.part_of)
         said = (
             remarks(r.job, r.result) for r in opened if r.job and isinstance(r.result, TrainResult)
@@ -138,7 +164,7 @@ class Runner:
             app=job.recipe.app,
             environment=environment_for(job.recipe, self.settings),
         )
-        return self._launch(launch, reporter)
+        return self._launch(launch, [cost_usd], reporter)
 
     def _series(self, plans: Sequence[Plan], reporter: Reporter) -> Launch:
         first = plans[0].request
@@ -148,6 +174,8 @@ class Runner:
         self.budget.require(first.asset, cost_usd, earlier_usd)
         for request in (plan.request for plan in plans if self.usd_per_s(first.hardware)):
             self._rehearse(request, reporter)
+        if (passes := first.passes(self.settings.data_path) or 0.0) > FEW_PASSES:
+            reporter.say(f"It will pass over {first.source.name} {passes:,.1f} times.")
         prepare, jobs = functools.cache(self.backend.prepare), []
         origins: dict[str | None, Origin | None] = {None: None}
         for request, decision in ((plan.request, plan.decision) for plan in plans):
@@ -183,15 +211,15 @@ class Runner:
             rehearse(recipe, request.environment)
             self._rehearsed.add(recipe.code)
 
-    def _launch(self, launch: Launch, reporter: Reporter) -> None:
+    def _launch(self, launch: Launch, estimates_usd: Sequence[float], reporter: Reporter) -> None:
         runs, usd_per_s = [job.run for job in launch.jobs], self.usd_per_s(launch.hardware)
-        if self._halted_by and self._may_retry.isdisjoint(runs):
+        if self._halted_by and not (self._may_retry and self._halted_by in runs):
             raise SpeedrunError(
                 f"Nothing more was launched, because {self._halted_by} ended without a result. "
                 "Materialize again, without it if need be."
             )
         if usd_per_s and not (launch.worker and launch.worker in self._workers):
-            dispatch.await_turn(self.backend, runs, self.settings.max_cloud_jobs, reporter)
+            dispatch.await_turn(self.backend, launch.jobs, self.settings.max_cloud_jobs, reporter)
         self._workers.add(launch.worker)
         # A job takes the code as it is now, and its fingerprint was made when the command began.
         families = {job.recipe.kind for job in launch.jobs if isinstance(job, TrainJob)}
@@ -200,14 +228,30 @@ class Runner:
                 f"The training code has changed since {runs[0]} was planned. Materialize it again."
             )
         cap_usd = min(self.budget.left_usd, launch.max_cost_usd or math.inf)
+        if usd_per_s:
+            cap_usd = min(cap_usd, self._commit(runs, estimates_usd))
         launch = replace(
             launch,
-            timeout_s=self.settings.timeout_s,
+            timeout_s=self.settings.chosen_timeout_s,
             ray_dashboard=self.settings.ray_dashboard,
             usd_per_s=usd_per_s,
             max_cost_usd=cap_usd if usd_per_s else None,
         )
         self._follow(runs, launch.hardware, reporter, launch, carry_on=launch.carry_on)
+
+    @functools.cached_property
+    def _month(self) -> Month:
+        return Month(self.settings.home_path, None if self.offline else self.backend)
+
+    def _month_usd(self) -> float:
+        return self._month.committed_usd()
+
+    def _commit(self, runs: Sequence[RunId], estimates_usd: Sequence[float]) -> float:
+        """Count a launch towards the month. Returns the most that its runs may come to in all."""
+        with self._month.lock:  # or two commands could each spend what is left
+            self.budget.require(runs[0].asset, sum(estimates_usd))
+            left_usd = self.budget.month_left_usd
+            return left_usd + self._month.add(dict(zip(runs, estimates_usd, strict=True)))
 
     def _follow(
         self,
@@ -225,10 +269,14 @@ class Runner:
                 self.backend, runs, launch, reporter, usd_per_s, owner, carry_on=carry_on
             )
         except SpeedrunError as error:
-            if usd_per_s or (isinstance(error, dispatch.NoResultError) and error.ending == STOPPED):
-                self._halted_by, self._may_retry = runs[0], set(runs if error.passing else ())
+            ended = error if isinstance(error, dispatch.NoResultError) else None
+            if usd_per_s or (ended and ended.ending == STOPPED):
+                self._halted_by, self._may_retry = ended.run if ended else runs[-1], error.passing
             raise
-        if self._may_retry.intersection(runs):
+        finally:
+            if usd_per_s and launch:
+                self._month.submitted(runs)
+        if self._halted_by in runs:
             self._halted_by = None
         if usd_per_s:
             self.budget.spent_usd += sum(self.runs.ledger(run).spent_usd for run in runs)

@@ -1,7 +1,7 @@
 """The runs that a store holds, on either target."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import TypeVar, cast
@@ -108,12 +108,15 @@ class Runs:
             raise SpeedrunError(f"{where} is missing. Train it again with --force.")
         return FinishedRun(run, opened.job, opened.result)
 
-    def damage(self, result: Result) -> str | None:
-        """What has happened to a result's files since it was written, if anything."""
-        hashes = self.store.hashes(result.hashes)
-        for path, sha256 in result.hashes.items():
-            if hashes.get(path) != sha256:
-                return f"{path} has been {'altered' if path in hashes else 'deleted'}"
+    def damage(self, result: Result, *, thorough: bool = True) -> str | None:
+        """What has happened to a result's files since it was written. Or only to their sizes."""
+        paths = result.hashes
+        found: Mapping[PurePosixPath, object] = (
+            self.store.hashes(paths) if thorough else self.store.sizes(paths)
+        )
+        for path, digest in zip(paths, result.files.values(), strict=True):
+            if found.get(path) != (digest.sha256 if thorough else digest.size):
+                return f"{path} has been {'altered' if path in found else 'deleted'}"
         return None
 
     def checkpoint_step(self, run: RunId) -> int:

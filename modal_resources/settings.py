@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, get_type_hints
 
-from modal_resources.hardware.choose import MAX_NODES, MAX_TIMEOUT_S, Launcher, Target
+from modal_resources.hardware.choose import MAX_NODES, MAX_PROCS, MAX_TIMEOUT_S, Launcher, Target
 from training_code.data import sources
 from training_code.data.pairs.prepare import PAIRS_NAMES
 from training_code.errors import SpeedrunError, unknown
@@ -18,7 +18,12 @@ from training_code.recipes.base import Scale
 from training_code.runs import layout
 from training_code.runs.codec import decode
 
-_FROM_VARIABLES = "target scale data pairs home owner max_cost_usd prices hellaswag".split()  # noqa: SIM905
+MAX_RUNS = 1000
+
+_FROM_VARIABLES = (
+    *("target", "scale", "data", "pairs", "home", "owner", "hellaswag"),
+    *("max_cost_usd", "monthly_budget_usd", "prices"),
+)
 _VARIABLES = [
     f"SPEEDRUN_{name.upper()}"
     for name in (*_FROM_VARIABLES, "device", "nightly_cron", "weekly_cron")
@@ -26,7 +31,7 @@ _VARIABLES = [
 # With the target, these say which runs an asset stands for.
 _OF_A_RUN = (
     *("scale", "overrides", "seed", "runs", "data", "pairs", "shard_tokens"),
-    *("gpu", "procs", "nodes", "launcher", "dockerfile"),
+    *("text_column", "encoding", "gpu", "procs", "nodes", "launcher", "dockerfile"),
 )
 
 
@@ -44,7 +49,9 @@ class Settings:
     )
     overrides: dict[str, Any] = _setting({}, "Recipe fields to change.", flag="--set KEY=VALUE")
     seed: int = _setting(0, "Decides the initial weights.", least=0)
-    runs: int = _setting(1, "Train this many seeds, from `seed` on, in one job.", least=1)
+    runs: int = _setting(
+        1, "Train this many seeds, from `seed` on, in one job.", least=1, most=MAX_RUNS
+    )
     notes: str = _setting("", "Kept with the result, and sent to W&B.")
     per_asset: dict[str, Any] = _setting(
         {}, "Settings for single assets, as schedules give them: {NAME: {gpu: L4}}.", flag=None
@@ -56,6 +63,10 @@ class Settings:
         "speeches, builtin, fineweb, fineweb-edu, a path, a glob or an hf:// address. "
         "Default: speeches in a sprint, fineweb at full scale, else builtin.",
     )
+    text_column: str | None = _setting(
+        None, "The field that holds a record's text, or several with commas, to be joined."
+    )
+    encoding: str | None = _setting(None, "Of a corpus's files that are not UTF-8, such as cp1252.")
     pairs: str | None = _setting(
         None, "Sentence pairs for ddp_basic. Default: MRPC at full scale, else generated pairs."
     )
@@ -76,7 +87,7 @@ class Settings:
     gpu: str | None = _setting(
         None, "Type and count per node, such as H100:8. Or cheapest, or fastest."
     )
-    procs: int | None = _setting(None, "Ranks on each node.", least=1)
+    procs: int | None = _setting(None, "Ranks on each node.", least=1, most=MAX_PROCS)
     nodes: int = _setting(1, "Machines. Locally, groups of processes.", least=1, most=MAX_NODES)
     launcher: Launcher = _setting("torchrun", "What starts the ranks: torchrun or ray.")
     ray_dashboard: bool = _setting(
@@ -86,12 +97,20 @@ class Settings:
 
     # At what cost
     max_cost_usd: float = _setting(20.0, "The cap on the whole selection.", flag="--max-cost USD")
+    monthly_budget_usd: float | None = _setting(
+        None,
+        "The cap on all that this home starts in a calendar month.",
+        flag="--monthly-budget USD",
+    )
     prices: str | None = _setting(None, "A TOML file of prices, in dollars an hour.")
-    timeout_s: int = _setting(
-        MAX_TIMEOUT_S, "A job checkpoints and stops after this.", flag="--timeout SECONDS"
+    timeout_s: int | None = _setting(
+        None,
+        "A job checkpoints and stops after this. Default: never, and on Modal 24 hours.",
+        flag="--timeout SECONDS",
+        least=1,
     )
     max_cloud_jobs: int = _setting(
-        2, "A launch waits while Modal runs this many jobs.", flag=None, least=1
+        2, "A launch waits while Modal runs this many jobs of yours.", flag=None, least=1
     )
 
     # Keeping and repeating work
@@ -139,11 +158,12 @@ class Settings:
             value = getattr(self, field.name)
             if None not in (least, value) and not least <= value <= most:
                 raise SpeedrunError(f"{field.name} is {value}. Set it from {least} to {most}.")
-        if not 0 <= self.max_cost_usd < math.inf:
-            raise SpeedrunError(f"max_cost_usd is {self.max_cost_usd}. Give dollars, 0 or more.")
+        for name in ("max_cost_usd", "monthly_budget_usd"):
+            if not 0 <= (usd := getattr(self, name) or 0) < math.inf:
+                raise SpeedrunError(f"{name} is {usd}. Give dollars, 0 or more.")
         if self.resume and (self.force or self.runs > 1):
             raise SpeedrunError("resume continues one run. Leave out force and runs.")
-        if not 1 <= self.timeout_s <= MAX_TIMEOUT_S:
+        if self.target == "modal" and (self.timeout_s or 0) > MAX_TIMEOUT_S:
             raise SpeedrunError(
                 f"The timeout must be from 1 to {MAX_TIMEOUT_S} s, not {self.timeout_s}: Modal "
                 "runs a job for at most 24 hours. A recipe resumes when you materialize it again."
@@ -154,6 +174,10 @@ class Settings:
         if self.scale != "auto":
             return self.scale
         return "full" if self.target == "modal" else "sprint"
+
+    @property
+    def chosen_timeout_s(self) -> int | None:
+        return self.timeout_s or (MAX_TIMEOUT_S if self.target == "modal" else None)
 
     @property
     def chosen_data(self) -> str:
@@ -202,14 +226,16 @@ def _read_variables() -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, variable in zip(_FROM_VARIABLES, _VARIABLES, strict=False):
         if text := os.environ.get(variable):
-            dollars = TYPES[name] is float
-            values[name] = _dollars(text) if dollars else decode(TYPES[name], text, variable)
+            dollars = name.endswith("_usd")
+            values[name] = (
+                _dollars(text, variable) if dollars else decode(TYPES[name], text, variable)
+            )
     profiler = os.environ.get("ENABLE_PROFILER", "").lower() in ("1", "true", "yes")
     return values | {"profiler": profiler}
 
 
-def _dollars(text: str) -> float:
+def _dollars(text: str, variable: str) -> float:
     try:
         return float(text.strip().removeprefix("$"))
     except ValueError:
-        raise SpeedrunError(f"SPEEDRUN_MAX_COST_USD is {text!r}. Give dollars, as 7.5.") from None
+        raise SpeedrunError(f"{variable} is {text!r}. Give dollars, as 7.5.") from None

@@ -18,6 +18,7 @@ from modal_resources.cloud.notes import SharedNotes
 from modal_resources.cloud.relay import Listener, ModalInbox, has_passed
 from modal_resources.cloud.store import ModalStore
 from modal_resources.home import DOWNLOADS
+from modal_resources.runs import Runs
 from modal_resources.supervisor.protocol import RESERVE_S, STOPPED
 from training_code.data.spec import Dataset, Need, OnProgress, Source
 from training_code.errors import SpeedrunError, UnavailableError
@@ -206,8 +207,7 @@ class ModalBackend:
             result = codec.loads(Result, self.store.read(path), self.store.locate(path))
         except FileNotFoundError:
             return self.store.exists(run.path / layout.ENDING)  # it was given up
-        arrived = {str(e.path): e.size for e in self.store.files(result.hashes).values()}
-        return arrived == {path: file.size for path, file in result.files.items()}
+        return not Runs(self.store).damage(result, thorough=False)
 
     def _open_runs(self, launch: Launch) -> bool:
         """List the runs while they queue. False if another client has finished them meanwhile."""

@@ -139,7 +139,7 @@ def _wandb_mode() -> dict[str, str]:
 
 def _backstop_s(launch: Launch) -> int:
     """The supervisor stops a job in good order. Should it hang, Modal's timeout ends the bill."""
-    limit_s: float = launch.timeout_s
+    limit_s: float = launch.timeout_s or MAX_TIMEOUT_S
     if launch.max_cost_usd is not None and launch.usd_per_s:
         limit_s = min(limit_s, launch.max_cost_usd / launch.usd_per_s)
     return min(math.ceil(limit_s) + _OVERHEAD_S, MAX_TIMEOUT_S)

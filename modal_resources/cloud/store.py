@@ -85,6 +85,9 @@ class ModalStore:
             path: self._known_sha256(entry) or self._download_sha256(entry) for path, entry in files
         }
 
+    def sizes(self, paths: Collection[PurePosixPath]) -> dict[PurePosixPath, int]:
+        return {path: entry.size for path, entry in self.files(paths).items()}
+
     def known_hashes(self, paths: Collection[PurePosixPath]) -> dict[PurePosixPath, str | None]:
         """Like `hashes`, with None where it would take a download."""
         return {path: self._known_sha256(entry) for path, entry in self.files(paths).items()}

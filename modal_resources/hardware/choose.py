@@ -14,6 +14,7 @@ Target = Literal["local", "modal"]
 Launcher = Literal["torchrun", "ray"]
 
 MAX_NODES = 32
+MAX_PROCS = 32
 MAX_TIMEOUT_S = 24 * 3600
 
 
@@ -30,6 +31,8 @@ class Hardware:
     launcher: Launcher = "torchrun"
     uuids: tuple[str, ...] = ()
     """The UUIDs of the GPUs of this machine that it uses."""
+    spare_uuids: tuple[str, ...] = ()
+    """Others of the same type, which will do as well if those are busy."""
 
     @property
     def ranks(self) -> int:
@@ -106,7 +109,9 @@ def on_this_machine(
         chosen = [gpu for gpu in gpus if gpu in roomiest[: count * nodes]]
         device = " and ".join(dict.fromkeys(gpu.name for gpu in chosen))
         memory_gib, uuids = min(gpu.memory_gib for gpu in chosen), tuple(g.uuid for g in chosen)
-        choices.append(replace(cpu, device=device, memory_gib=memory_gib, procs=count, uuids=uuids))
+        spares = tuple(gpu.uuid for gpu in gpus if gpu.name == device and gpu not in chosen)
+        on_gpus = replace(cpu, device=device, memory_gib=memory_gib, procs=count)
+        choices.append(replace(on_gpus, uuids=uuids, spare_uuids=spares))
     if not must_be_gpu:
         choices.append(replace(cpu, procs=procs or max(1, default_cpu_ranks // nodes)))
     return choices, list(dict.fromkeys(reasons))

@@ -5,8 +5,12 @@ import importlib.metadata
 import os
 import re
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
+from pathlib import Path
+
+import psutil
 
 from training_code.runs.machine import processor_name, usable_cores
 
@@ -48,6 +52,14 @@ def processor() -> str:
     """Such as `AMD EPYC 7R13 (2 cores)`."""
     cores = usable_cores()
     return f"{processor_name()} ({cores} core{'s' * (cores > 1)})"
+
+
+def memory_gib() -> float:
+    """This machine's, or its container's if that is less."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError, ValueError):  # it says "max" where there is no limit
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits) / 2**30
 
 
 def _installed_gpus() -> list[InstalledGpu]:

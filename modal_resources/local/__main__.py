@@ -1,9 +1,8 @@
-"""`HOME NAME LOCK...`: the detached process that holds a launch's runs and supervises its nodes.
+"""`HOME NAME`: the detached process that holds a launch's runs and supervises its nodes.
 
-It inherits a locked file descriptor for each job.
+It inherits the descriptor of the launch's lock.
 """
 
-import os
 import signal
 import sys
 import tempfile
@@ -15,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from modal_resources.backend import Launch
-from modal_resources.local import locks
+from modal_resources.local import devices
 from modal_resources.local.backend import LAUNCH, POLL_S
 from modal_resources.local.inbox import LocalInbox
 from modal_resources.local.locks import Footprint, RunLock
@@ -27,7 +26,7 @@ from training_code.runs.events import EventWriter
 from training_code.runs.layout import RunId
 
 
-def run_nodes(launch: Launch, footprint: Footprint, held: dict[RunId, int]) -> None:
+def run_nodes(asked: Launch, footprint: Footprint, held: set[RunId]) -> None:
     home, terminated = footprint.home, threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     followers: list[Future[None]] = []
@@ -38,10 +37,11 @@ def run_nodes(launch: Launch, footprint: Footprint, held: dict[RunId, int]) -> N
         return terminated.is_set() or any(RunLock(home, run).stop_request.exists() for run in held)
 
     def release(run: RunId) -> None:
-        locks.release(held.pop(run))
+        held.remove(run)
+        RunLock(home, run).release(footprint)
 
-    if not wait_for_cores(launch, home, stop_requested):
-        Accounting(launch, home, release).close(STOPPED)
+    if not (launch := wait_for_devices(asked, home, stop_requested)):
+        Accounting(asked, home, release).close(STOPPED)
         return
     node = Node(addresses=("127.0.0.1",) * launch.hardware.nodes)
     inbox = LocalInbox(launch.worker, footprint, held) if launch.worker else None
@@ -51,31 +51,35 @@ def run_nodes(launch: Launch, footprint: Footprint, held: dict[RunId, int]) -> N
         supervise(launch, home, node, stop_requested=stop_requested, on_done=release, inbox=inbox)
 
 
-def wait_for_cores(launch: Launch, home: Path, stop_requested: Callable[[], bool]) -> bool:
-    """Hold the machine from now until this process ends. False if the job is stopped first."""
-    cores = os.open(home / locks.FOLDER / "cores.lock", os.O_CREAT | os.O_RDWR, 0o666)
-    if locks.try_lock(cores):
-        return True
-    events = EventWriter(home / launch.jobs[0].run.path / layout.EVENTS)
-    events.emit("note", message="Waiting for another local job to end, so as not to share cores.")
-    while not locks.try_lock(cores):
+def wait_for_devices(
+    launch: Launch, home: Path, stop_requested: Callable[[], bool]
+) -> Launch | None:
+    """On the devices that it holds until this process ends. None if the job is stopped first."""
+    announced = False
+    while not (hardware := devices.claim(launch.hardware, home)):
+        if not announced:
+            what = "GPUs" if launch.hardware.on_gpu else "cores"
+            message = f"Waiting for another local job to end, so as not to share {what}."
+            EventWriter(home / launch.jobs[0].run.path / layout.EVENTS).emit(
+                "note", message=message
+            )
         if stop_requested():
-            return False
+            return None
+        announced = True
         time.sleep(POLL_S)
-    return True
+    return replace(launch, hardware=hardware)
 
 
-def main(home: str, name: str, *descriptors: str) -> None:
+def main(home: str, name: str) -> None:
     tempfile.tempdir = str(Path.cwd())  # the footprint's folder, which goes even after a kill
     launch = codec.read(Launch, Path(LAUNCH))
-    held = {job.run: int(lock) for job, lock in zip(launch.jobs, descriptors, strict=True)}
-    footprint = Footprint(Path(home), name)
+    held, footprint = {job.run for job in launch.jobs}, Footprint(Path(home), name)
     try:
         run_nodes(launch, footprint, held)
     finally:
         footprint.erase()
-        for descriptor in held.values():
-            os.ftruncate(descriptor, 0)
+        for run in held:
+            RunLock(footprint.home, run).release(footprint)
 
 
 if __name__ == "__main__":

@@ -53,20 +53,19 @@ class LocalBackend:
         _check_secrets(launch)
         footprint = Footprint(self.home, uuid.uuid4().hex)
         try:
-            if self._hand_over(launch):
-                return True
-            with ExitStack() as stack:
-                held = {}
+            with footprint.hold() as lock, ExitStack() as unless_detached:
+                unless_detached.callback(footprint.erase)
                 # In one order, so that of two clients that want the same runs, one gets them all.
                 for run in sorted(job.run for job in launch.jobs):
-                    descriptor = RunLock(self.home, run).acquire(footprint)
-                    if descriptor is None:
+                    if not RunLock(self.home, run).acquire(footprint):
                         return False
-                    stack.callback(os.close, descriptor)
-                    held[run] = descriptor
-                self._detach(launch, footprint, [held[job.run] for job in launch.jobs])
+                self._open_runs(launch)
+                with inbox.calling(self.home, launch.worker) as caller:
+                    if caller and caller.hand_over(launch.jobs[0].run, footprint):
+                        return True
+                self._detach(launch, footprint, lock.fileno())
+                unless_detached.pop_all()
         except OSError as error:
-            footprint.erase()
             raise SpeedrunError(
                 f"Cannot start the job: {error.strerror} ({error.filename or self.home}). "
                 "Free space with `speedrun prune`, or point SPEEDRUN_HOME at another folder."
@@ -78,19 +77,6 @@ class LocalBackend:
             if caller:
                 caller.dismiss(wait=wait)
 
-    def _hand_over(self, launch: Launch) -> bool:
-        """To the launch's warm worker, if it is up and still takes jobs."""
-        run = launch.jobs[0].run
-        with inbox.calling(self.home, launch.worker) as caller:
-            lock = RunLock(self.home, run).acquire(caller.footprint) if caller else None
-            if caller is None or lock is None:
-                return False
-            try:
-                self._open_runs(launch)
-                return caller.hand_over(run, lock)
-            finally:
-                os.close(lock)
-
     def _open_runs(self, launch: Launch) -> None:
         for job in launch.jobs:
             folder = self.home / job.run.path
@@ -98,8 +84,7 @@ class LocalBackend:
                 (folder / layout.ENDING).unlink(missing_ok=True)
                 codec.write(folder / layout.JOB, job)
 
-    def _detach(self, launch: Launch, footprint: Footprint, locks: list[int]) -> None:
-        self._open_runs(launch)
+    def _detach(self, launch: Launch, footprint: Footprint, lock: int) -> None:
         # The job runs a copy of the code, so that edits made while it waits do not reach it.
         scratch = footprint.scratch
         scratch.mkdir(mode=0o700)
@@ -111,13 +96,13 @@ class LocalBackend:
         environment = {"PYTHONPATH": python_path(scratch), **marking(footprint.mark)}
         with (self.home / launch.jobs[0].run.path / layout.OUTPUT).open("ab") as output:
             supervisor = subprocess.Popen(
-                [*command, *map(str, locks)],
+                command,
                 cwd=scratch,
                 env=os.environ | environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=locks,
+                pass_fds=[lock],
                 start_new_session=True,
             )
         threading.Thread(target=supervisor.wait, daemon=True).start()  # leaves no zombie
@@ -163,7 +148,7 @@ class LocalBackend:
             time.sleep(POLL_S)
 
     def job_of(self, run: RunId) -> str | None:
-        return RunLock(self.home, run).path.read_text(errors="replace")
+        return RunLock(self.home, run).holder
 
     def link(self, run: RunId) -> str | None:
         return None

@@ -1,12 +1,13 @@
-"""How a client hands a run to a warm worker: by a Unix socket, which carries its lock too."""
+"""How a client hands a run to a warm worker, by a Unix socket."""
 
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from modal_resources.local import locks
-from modal_resources.local.locks import Footprint
+from modal_resources.local.locks import Footprint, RunLock
 from training_code.runs import codec, layout
 from training_code.runs.files import publish
 from training_code.runs.jobs import Job
@@ -19,13 +20,19 @@ _MESSAGE_S = 5.0
 """For a client that has connected to say what it wants."""
 
 
+@dataclass(frozen=True)
+class _Offer:
+    run: RunId
+    holder: str
+
+
 class LocalInbox:
-    """The worker's end. The lock of each run that it takes joins `held`."""
+    """The worker's end. Each run that it takes over joins `held`."""
 
     closed = False
 
-    def __init__(self, worker: str, footprint: Footprint, held: dict[RunId, int]) -> None:
-        self._home, self._held = footprint.home, held
+    def __init__(self, worker: str, footprint: Footprint, held: set[RunId]) -> None:
+        self._home, self._footprint, self._held = footprint.home, footprint, held
         self._address = _address(self._home, worker)
         self._listener = socket.create_server(
             str(footprint.scratch / _SOCKET), family=socket.AF_UNIX
@@ -38,13 +45,15 @@ class LocalInbox:
             # Kept, so that a client that dismisses the worker hears when it has ended.
             self._client, _ = self._listener.accept()
             self._client.settimeout(_MESSAGE_S)
-            message, descriptors, _, _ = socket.recv_fds(self._client, _MESSAGE_BYTES, 1)
-            if descriptors:
-                run = codec.loads(RunId, message, "The client's message")
-                self._held[run] = descriptors[0]
-                with suppress(ConnectionError):  # the job outlives its client
-                    self._client.sendall(_TAKEN)
-                return codec.read(Job, self._home / run.path / layout.JOB)
+            message = self._client.recv(_MESSAGE_BYTES)
+            if message not in (b"", _DISMISSAL):
+                offer = codec.loads(_Offer, message, "The client's message")
+                if RunLock(self._home, offer.run).acquire(self._footprint, heir_to=offer.holder):
+                    self._held.add(offer.run)
+                    with suppress(ConnectionError):  # the job outlives its client
+                        self._client.sendall(_TAKEN)
+                    return codec.read(Job, self._home / offer.run.path / layout.JOB)
+                self._client.close()
             last_call |= message == _DISMISSAL
         if last_call:
             self.closed = True
@@ -56,12 +65,12 @@ class LocalInbox:
 class Caller:
     """The client's end, connected to a worker that lives."""
 
-    def __init__(self, footprint: Footprint, connection: socket.socket) -> None:
-        self.footprint, self._connection = footprint, connection
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
 
-    def hand_over(self, run: RunId, lock: int) -> bool:
+    def hand_over(self, run: RunId, holder: Footprint) -> bool:
         with suppress(ConnectionError):
-            socket.send_fds(self._connection, [codec.dumps(run).encode()], [lock])
+            self._connection.sendall(codec.dumps(_Offer(run, holder.name)).encode())
             return self._connection.recv(_MESSAGE_BYTES) == _TAKEN
         return False
 
@@ -80,7 +89,7 @@ def calling(home: Path, worker: str | None) -> Iterator[Caller | None]:
             if worker:
                 footprint = Footprint(home, _address(home, worker).read_text())
                 connection.connect(str(footprint.scratch / _SOCKET))
-                caller = Caller(footprint, connection)
+                caller = Caller(connection)
         yield caller
 
 

@@ -41,6 +41,13 @@ class LocalStore:
                 found[path] = sha256_of(self._file(path))
         return found
 
+    def sizes(self, paths: Collection[PurePosixPath]) -> dict[PurePosixPath, int]:
+        found = {}
+        for path in paths:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                found[path] = (self.home / path).stat().st_size
+        return found
+
     def fetch(self, paths: Collection[PurePosixPath]) -> list[Path]:
         return [self._file(path) for path in paths]
 

@@ -1,5 +1,6 @@
 """`--gpu cheapest` and `--gpu fastest`: one job, planned on each machine that Modal rents."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -65,7 +66,8 @@ def alternatives(settings: Settings, plan: Callable[[str], Sequence[Plan]]) -> l
         runs = sum(plan.runs for plan in each.plans)  # a budget buys more trials on some
         cost, time = each.cost_usd / runs, round(each.seconds) / runs
         order = (cost, time) if criterion(settings) == "cheapest" else (time, cost)
-        return (-each.runs_begun, each.refused, each.seconds > settings.timeout_s, *order)
+        late = each.seconds > (settings.chosen_timeout_s or math.inf)
+        return (-each.runs_begun, each.refused, late, *order)
 
     best, *others = sorted(found, key=rank)
     return [best, *(each for each in others if not each.refused)]

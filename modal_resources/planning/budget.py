@@ -1,8 +1,10 @@
 """What a run will cost, and whether it may be launched."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from modal_resources.hardware import detect
 from modal_resources.planning.decide import Decision
 from modal_resources.planning.estimate import Duration
 from modal_resources.planning.request import RunRequest
@@ -11,6 +13,9 @@ from modal_resources.supervisor.protocol import RESERVE_S
 from training_code.errors import SpeedrunError
 from training_code.recipes.script import Script
 from training_code.runs.results import Ledger
+
+_PROCESS_GIB = 0.2
+"""A rank that has only imported torch."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +77,18 @@ class Budget:
     """Of one Dagster run."""
 
     settings: Settings
+    month_usd: Callable[[], float]
+    """What this home has committed in this calendar month."""
     spent_usd: float = 0.0
 
     @property
     def left_usd(self) -> float:
         return self.settings.max_cost_usd - self.spent_usd
+
+    @property
+    def month_left_usd(self) -> float:
+        budget = self.settings.monthly_budget_usd
+        return math.inf if budget is None else max(budget - self.month_usd(), 0.0)
 
     def price(
         self,
@@ -95,6 +107,8 @@ class Budget:
             last_s = ledger.attempts[-1].seconds if ledger.attempts else 0.0
             seconds = seconds and max(duration.setup_s + seconds, last_s)
             refusal = self._too_little_time(work, last_s, ledger.spent_usd, usd_per_s)
+        if decision.launches:
+            refusal = refusal or _too_little_memory(request)
         if usd_per_s and decision.repeats and not self.settings.force:
             refusal = (
                 f"{decision.repeats} It was not launched. To pay for a new run, materialize it by "
@@ -113,6 +127,12 @@ class Budget:
                 f"{what} would cost about ${cost_usd:.2f}{spent}, over the cap of ${cap:.2f}, so "
                 "nothing was launched. Select less, or raise max_cost_usd (--max-cost)."
             )
+        if cost_usd and cost_usd > (left_usd := self.month_left_usd):
+            raise OverCapError(
+                f"{what} would cost about ${cost_usd:.2f}, and ${left_usd:.2f} is left of this "
+                f"month's budget of ${self.settings.monthly_budget_usd:.2f}, so nothing was "
+                "launched. Select less, or raise monthly_budget_usd (--monthly-budget)."
+            )
 
     def _too_little_time(
         self, script: Script, last_s: float, earlier_usd: float, usd_per_s: float
@@ -124,7 +144,7 @@ class Budget:
             if last_s > declared_s
             else f"takes {needed_s:,.0f} s, by its `minutes`"
         )
-        if self.settings.timeout_s <= needed_s:
+        if (self.settings.chosen_timeout_s or math.inf) <= needed_s:
             return f"{needs}, so it was not launched. Raise --timeout above that."
         least_usd = self.spent_usd + earlier_usd + (needed_s + RESERVE_S) * usd_per_s
         if last_s and usd_per_s and self.settings.max_cost_usd <= least_usd:
@@ -133,6 +153,21 @@ class Budget:
                 f"--max-cost well above ${least_usd:.2f}, which counts its earlier attempts."
             )
         return None
+
+
+def _too_little_memory(request: RunRequest) -> str | None:
+    """On this machine's CPUs. A recipe has been fitted to a GPU's memory already."""
+    work, hardware = request.work, request.hardware
+    if hardware.on_gpu:
+        return None
+    each_gib = 0.0 if isinstance(work, Script) else work.least_memory_gib(hardware.ranks)
+    needed_gib, held_gib = hardware.ranks * (_PROCESS_GIB + each_gib), detect.memory_gib()
+    if needed_gib <= held_gib:
+        return None
+    return (
+        f"{request.asset} needs over {needed_gib:,.0f} GiB of memory on {hardware}, and this "
+        f"machine has {held_gib:.0f}. Choose a smaller model or --scale, or fewer ranks."
+    )
 
 
 def in_dollars(cost_usd: float) -> str:

@@ -11,6 +11,7 @@ from modal_resources.hardware.choose import Hardware, on_modal, on_this_machine,
 from modal_resources.home import keep_out_of_git
 from modal_resources.identity import RunKey
 from modal_resources.planning.parents import Parent
+from modal_resources.planning.small_data import Corpus
 from modal_resources.settings import Settings
 from training_code.data import sources
 from training_code.data.hashes import content_hashes
@@ -45,6 +46,8 @@ class RunRequest:
     """The SHA-256 of each file, if the recipe's model is a folder."""
     parent: "Parent | RunRequest | None" = None
     """What `init_from` names: a finished run, or the request that is yet to make it."""
+    val_tokens_asked: int | None = None
+    """Set if the data has fewer, and the recipe makes do with those."""
     notes: tuple[str, ...] = ()
     seed_is_drawn: bool = False
     """A comparison's seeds follow from its sides' fingerprints, and so change with the code."""
@@ -90,6 +93,13 @@ class RunRequest:
         key = replace(self, work=by_name, model_files=None).key
         return replace(key, data=self.source.former_version or key.data)
 
+    def passes(self, root: Path) -> float | None:
+        """Over its training data, if that is known before the data is prepared."""
+        if not (isinstance(work := self.work, Recipe) and work.language_model):
+            return None
+        tokens = sources.pass_tokens(self.source, work.need(), root)
+        return work.tokens_after(work.steps) / tokens if tokens else None
+
     def starting_from(self, parent: Parent) -> "RunRequest":
         job = parent.run.job
         if job.data.vocab != self.source.vocab and not self.source.problem:
@@ -129,7 +139,9 @@ class RunRequest:
             own = ("script", "files", "args", "env", "secrets", "val_tokens")
             return ScriptJob(**common, **{name: getattr(work, name) for name in own})
         common |= {"checkpoint_every": settings.checkpoint_every, "continues": continues}
-        return TrainJob(**common, recipe=work, origin=origin)
+        return TrainJob(
+            **common, recipe=work, origin=origin, val_tokens_asked=self.val_tokens_asked
+        )
 
 
 def resolve(
@@ -141,21 +153,40 @@ def resolve(
     """
     settings.check()
     keep_out_of_git(settings.home_path)
-    work: Recipe | Script
-    parent, asked = None, settings.data
     if isinstance(trainable, Script):
-        work = _checked_script(trainable, settings)
+        first = _placed(trainable, _checked_script(trainable, settings), settings)
     else:
-        settings, parent = (
-            settings.changed(trainable.data or {}),
-            _parent(trainable, settings, upstream),
-        )
-        work = trainable.resolve(
-            settings.chosen_scale, settings.overrides, parent and parent.recipe
-        )
+        first = _for_experiment(trainable, settings, _parent(trainable, settings, upstream))
+    return [replace(first, seed=first.seed + index) for index in range(settings.runs)]
+
+
+def _for_experiment(
+    experiment: Experiment, given: Settings, parent: Parent | RunRequest | None
+) -> RunRequest:
+    settings, start = given.changed(experiment.data or {}), parent.recipe if parent else None
+
+    def recipe_with(changes: dict[str, Any]) -> Recipe:
+        return experiment.resolve(settings.chosen_scale, settings.overrides | changes, start)
+
+    request = _placed(experiment, recipe_with({}), settings)
+    if not request.recipe.language_model:
+        return request
+    if given.data not in (None, settings.data):
+        note = f"{experiment.name} names its own data, and does not train on {given.data}."
+        request = replace(request, notes=(*request.notes, note))
+    ranks, memory_gib = request.hardware.ranks, request.hardware.memory_gib
+    recipe = Corpus(request.source, settings.data_path).suit(
+        request.recipe,
+        lambda changes: recipe_with(changes).fitted(ranks, memory_gib),
+        val_is_set=bool(experiment.given("val_tokens", settings.overrides)),
+    )
+    asked = request.recipe.value("val_tokens") if recipe != request.recipe else None
+    request = replace(request, work=recipe, val_tokens_asked=asked, parent=parent)
+    return request.starting_from(parent) if isinstance(parent, Parent) else request
+
+
+def _placed(trainable: Trainable, work: Recipe | Script, settings: Settings) -> RunRequest:
     work, hardware, notes = _fitted(work, settings)
-    if asked not in (None, settings.data):
-        notes.append(f"{trainable.name} names its own data, and does not train on {asked}.")
     model_files = None
     if isinstance(work, PairsRecipe):
         work, model_files = _with_own_model(work, settings)
@@ -164,7 +195,7 @@ def resolve(
     source = source_for(work, settings)
     if source.problem:
         notes.append(f"The data's version is not known, so no run is matched. {source.problem}")
-    first = RunRequest(
+    return RunRequest(
         trainable=trainable,
         work=work,
         scale=settings.chosen_scale,
@@ -173,18 +204,21 @@ def resolve(
         hardware=hardware,
         environment=environment_for(work, settings),
         model_files=model_files,
-        parent=parent,
         notes=tuple(notes),
     )
-    first = first.starting_from(parent) if isinstance(parent, Parent) else first
-    return [replace(first, seed=first.seed + index) for index in range(settings.runs)]
 
 
 def name_data(settings: Settings, *, pairs: bool) -> Source:
     root = settings.data_path
     if pairs:
         return identify_pairs(settings.pairs, settings.chosen_scale, root)
-    return sources.identify(settings.chosen_data, root, shard_tokens=settings.shard_tokens)
+    return sources.identify(
+        settings.chosen_data,
+        root,
+        shard_tokens=settings.shard_tokens,
+        text_column=settings.text_column,
+        encoding=settings.encoding,
+    )
 
 
 def source_for(work: Recipe | Script, settings: Settings) -> Source:

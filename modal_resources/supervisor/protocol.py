@@ -257,9 +257,9 @@ class _Leader(_Supervisor):
             return Ending(
                 "over_budget",
                 f"The job stopped at about ${spent_usd:.2f}, to stay within its cap of "
-                f"${cap_usd:.2f}. Raise --max-cost (max_cost_usd).",
+                f"${cap_usd:.2f}. Raise --max-cost (max_cost_usd), and any --monthly-budget.",
             )
-        if time.monotonic() - self.started > launch.timeout_s:
+        if launch.timeout_s and time.monotonic() - self.started > launch.timeout_s:
             return Ending("stopped", f"The job reached its timeout of {launch.timeout_s:,} s.")
         return STOPPED if self.stop_requested() else None
 

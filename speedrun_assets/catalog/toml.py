@@ -41,6 +41,12 @@ _DAGSTER_RESERVES = {
 }
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,119}")
 _MAX_SWEEP = 256
+_MAX_MIB = 1
+_MAX_DEPTH = 32
+# Looked for before parsing, whose time grows with the square of a key's parts.
+_LONG_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:\\.|[^"\n])*+"|'[^'\n]*+')[ \t]*+){{{_MAX_DEPTH}}}"""
+)
 MAX_RUNS_A_SIDE = 500
 
 T = TypeVar("T")
@@ -84,6 +90,8 @@ class _RecipeTable:
     options: dict[str, Any] | None = None
     init_from: str | None = None
     data: str | None = None
+    text_column: str | None = None
+    encoding: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,9 +173,13 @@ def _within(place: str) -> Iterator[None]:
 
 def _read(path: Path) -> dict[str, dict[str, Any]]:
     try:
+        if path.stat().st_size > _MAX_MIB * 2**20:
+            raise SpeedrunError(f"The file is too large. Keep it to {_MAX_MIB} MiB.")
         content = path.read_bytes()
         utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        document = tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
+        text = content.decode("utf-16" if utf16 else "utf-8-sig")
+        if _LONG_KEY.search(text) or _is_too_deep(document := tomllib.loads(text)):
+            raise SpeedrunError(f"A key or a value nests too deeply. Keep to {_MAX_DEPTH} levels.")
     except OSError as error:
         raise SpeedrunError(f"{error.strerror}. Make it a readable file.") from None
     except UnicodeDecodeError as error:
@@ -183,6 +195,11 @@ def _read(path: Path) -> dict[str, dict[str, Any]]:
         if not (isinstance(tables, dict) and all(isinstance(t, dict) for t in tables.values())):
             raise SpeedrunError(f"Each of the {section} needs its own heading: [{section}.NAME].")
     return {section: document.get(section, {}) for section in _SECTIONS}
+
+
+def _is_too_deep(value: Any, depth: int = 0) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth > _MAX_DEPTH or any(_is_too_deep(item, depth + 1) for item in items)
 
 
 def _table(cls: type[T], values: dict[str, Any]) -> T:
@@ -305,6 +322,7 @@ def _edits(changes: Mapping[str, Any]) -> str:
 def _derive(
     name: str, table: _RecipeTable, parent: Experiment, changes: dict[str, Any]
 ) -> Experiment:
+    own = {key: getattr(table, key) for key in ("data", "text_column", "encoding")}
     experiment = Experiment(
         name=name,
         description=table.description or f"{parent.name} with {_edits(changes)}.",
@@ -313,8 +331,10 @@ def _derive(
         changes=(*parent.changes, changes),
         parent=parent,
         sprint=parent.sprint,
-        data={"data": table.data} if table.data is not None else parent.data,
+        data=own if table.data is not None else parent.data,
     )
+    if table.data is None and any(own.values()):
+        raise SpeedrunError('text_column and encoding say how to read data. Add data = "...".')
     if table.data is not None and not parent.recipe.language_model:
         raise SpeedrunError("data is for language models. Give sentence pairs with --pairs.")
     # A value may suit one scale only. Then the other scales refuse it when they are asked for.

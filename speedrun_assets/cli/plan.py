@@ -1,5 +1,6 @@
 """`speedrun plan`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ def plan(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = 
     if runner.offline:
         output.say("Without Modal credentials, this assumes that nothing has run there yet.")
     selection, refusal = Selection(catalog, runner, names), None
-    cost_usd = selection.cost_usd
+    cost_usd, left_usd = selection.cost_usd, _month_left_usd(runner)
     try:
         selection.require_budget()
     except SpeedrunError as error:
@@ -49,7 +50,7 @@ def plan(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = 
             for figures in _lines(name, selection):
                 if (refusal or name in selection.refusals) and figures["action"] in _LAUNCHES:
                     figures["action"] = "refuse"
-                output.print_json(figures)
+                output.print_json(figures | {"month_left_usd": left_usd})
         elif name == selection.job_of(name)[0]:
             output.print_text(_in_words(selection.job_of(name), selection))
     if warning := _over_timeout(selection):
@@ -64,6 +65,14 @@ def plan(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = 
             f"About ${cost_usd:.2f} in all, at {runner.prices.basis}. "
             f"The cap is ${settings.max_cost_usd:.2f}."
         )
+    if left_usd is not None:
+        budget_usd = settings.monthly_budget_usd
+        output.say(f"${left_usd:.2f} is left of this month's budget of ${budget_usd:.2f}.")
+
+
+def _month_left_usd(runner: Runner) -> float | None:
+    applies = runner.settings.target == "modal" and runner.settings.monthly_budget_usd is not None
+    return runner.budget.month_left_usd if applies else None
 
 
 def _lines(name: str, selection: Selection) -> list[dict[str, Any]]:
@@ -130,7 +139,7 @@ def _choices(ranked: Sequence[Alternative]) -> str:
 
 
 def _over_timeout(selection: Selection) -> str | None:
-    timeout_s, late = selection.runner.settings.timeout_s, []
+    timeout_s, late = selection.runner.settings.chosen_timeout_s or math.inf, []
     for job in selection.jobs:
         seconds = total_s([plan for name in job for plan in selection.plans[name]]) or 0.0
         name = selection.catalog.sweep_of[job[0]] if len(job) > 1 else job[0]
@@ -190,6 +199,12 @@ def _size(figures: dict[str, Any]) -> list[str]:
         lines.append(f"Micro-batches a step, on each rank: {figures['grad_accum']}")
     if figures["epochs"] is not None:
         lines.append(_passes(figures["epochs"], figures["train_shards"]))
+    if figures["val_tokens_asked"]:
+        lines.append(
+            "Validation shrinks to {val_tokens:,} tokens, from {val_tokens_asked:,}".format(
+                **figures
+            )
+        )
     if figures["peak_memory_gib"]:
         lines.append(f"About {figures['peak_memory_gib']:.0f} GiB of each GPU's memory")
     return lines
@@ -199,18 +214,29 @@ def _passes(epochs: float, shards: int | None) -> str:
     if epochs <= 1:
         source = f", from {shards} shard{'s' * (shards > 1)}" if shards else ""
         return f"It trains on {epochs:.1%} of the data{source}"
-    return f"{f'{shards} shards are' if shards else 'The data is'} passed over {epochs:,.1f} times"
+    what = f"{shards} shards are" if (shards or 1) > 1 else "The data is"
+    return f"{what} passed over {epochs:,.1f} times"
 
 
 def _work(plan: Plan, settings: Settings) -> dict[str, Any]:
     """None stands for what is not known before the data is prepared, or the script has run."""
     request, recipe = plan.request, plan.request.work
     work: dict[str, Any] = dict.fromkeys(
-        ("steps", "tokens", "epochs", "grad_accum", "peak_memory_gib")
+        (
+            "steps",
+            "tokens",
+            "epochs",
+            "grad_accum",
+            "peak_memory_gib",
+            "val_tokens",
+            "val_tokens_asked",
+        )
     )
-    work["train_shards"] = request.work.need().train_shards
+    need, root = request.work.need(), settings.data_path
     if official := OFFICIAL.get(request.source.name):
-        work["train_shards"] = request.work.need().shards_read(official.sizes[1:])
+        work["train_shards"] = need.shards_read(official.sizes[1:])
+    else:
+        work["train_shards"] = sources.train_shards(request.source, need, root)
     if not isinstance(recipe, Recipe):
         return work
     work["steps"] = recipe.steps
@@ -218,11 +244,9 @@ def _work(plan: Plan, settings: Settings) -> dict[str, Any]:
     work["grad_accum"] = recipe.grad_accum(request.hardware.ranks)
     if request.hardware.on_gpu:
         work["peak_memory_gib"] = recipe.peak_memory_gib(request.hardware.ranks)
-    root = settings.data_path
-    if recipe.language_model and (
-        tokens := sources.pass_tokens(request.source, request.work.need(), root)
-    ):
-        work["epochs"] = work["tokens"] / tokens
+    work["epochs"] = request.passes(root)
+    work["val_tokens"] = need.val_tokens - 1 if recipe.language_model else None
+    work["val_tokens_asked"] = request.val_tokens_asked
     return work
 
 

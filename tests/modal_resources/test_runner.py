@@ -126,6 +126,62 @@ def test_here_a_cancelled_job_ends_the_selection_and_a_failed_one_does_not(home,
     assert len(runner.backend.launches) == launches
 
 
+def test_another_runner_goes_on_from_a_tally(home):
+    first, second = cloud_runner(home, max_cost_usd=100.0), cloud_runner(home, max_cost_usd=100.0)
+    first.budget.spent_usd = 3.0
+    with pytest.raises(SpeedrunError, match="no result"):
+        train(first, "tyler_step_4")
+    second.tally = first.tally
+    assert second.budget.left_usd == 97
+    with pytest.raises(SpeedrunError, match="Nothing more was launched"):
+        train(second, "tyler_step_5")
+
+
+def test_a_month_counts_what_runs_at_its_estimate_and_what_ended_at_its_cost(home, monkeypatch):
+    def runner(live=()):
+        made = cloud_runner(home, monthly_budget_usd=20.0)
+        made.backend.live.update(live)
+        return made
+
+    spend(home, run := interrupted(home, "tyler_step_6", **FULL).run, 1.0)  # before this month
+    estimate_usd = (
+        runner().plan(resolve(EXPERIMENTS["tyler_step_6"], runner().settings))[0].cost_usd
+    )
+    with pytest.raises(SpeedrunError, match="no result"):
+        train(cloud_runner(home), "tyler_step_6")  # it counts, though no budget was set then
+    assert runner([run]).budget.month_left_usd == pytest.approx(20 - estimate_usd)
+
+    spend(home, run, 9.0)
+    last = runner()
+    with pytest.raises(SpeedrunError, match=r"\$12.00 is left of this month's") as raised:
+        train(last, "tyler_step_1")
+    assert not (raised.value.passing or last.backend.launches)
+    with pytest.raises(SpeedrunError, match="no result"):
+        train(last, "tyler_step_3")
+    assert last.backend.launches[0].max_cost_usd == pytest.approx(12.0)
+
+    monkeypatch.setattr("time.strftime", lambda _: "2100-01")
+    assert runner().budget.month_left_usd == 20
+
+
+@pytest.mark.parametrize(
+    ("running", "refused"),
+    [
+        ({"owner": "ann"}, False),
+        ({"seed": 1}, False),
+        ({"seed": 1, "owner": "ann"}, False),
+        ({}, True),
+    ],
+)
+def test_only_ones_own_job_on_the_same_seed_is_taken_for_a_repeat(home, running, refused):
+    runner = cloud_runner(home, max_cloud_jobs=1 if "owner" in running else 2)
+    theirs = interrupted(home, "tyler_step_6", overrides={"muon_lr": 0.1}, **FULL, **running)
+    runner.backend.live.add(theirs.run)
+    with pytest.raises(SpeedrunError, match="already has a job" if refused else "no result"):
+        train(runner, "tyler_step_6")
+    assert len(runner.backend.launches) == (not refused)
+
+
 def test_a_second_ctrl_c_says_that_the_job_may_not_have_stopped():
     backend, reporter, run = mock.Mock(), mock.Mock(), layout.RunId("tyler_step_3", "ab" * 8)
     backend.follow.side_effect = backend.cancel.side_effect = KeyboardInterrupt

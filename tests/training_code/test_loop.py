@@ -21,7 +21,7 @@ from training_code.ladder.trainer import TRAINER
 from training_code.logs import reading
 from training_code.recipes import EXPERIMENTS
 from training_code.runs import codec, events, layout, machine
-from training_code.runs.jobs import TrainJob
+from training_code.runs.jobs import Origin, TrainJob
 from training_code.runs.layout import RunId
 from training_code.verify.harness import write_dataset
 
@@ -298,3 +298,31 @@ def test_the_reloaded_loss_comes_from_the_file(job, home, monkeypatch):
     )
     result = train(job, home)
     assert abs(result.reloaded_val_loss - result.final.val_loss) > 0.01
+
+
+def tuning(job, home, parent, **changes):
+    origin = Origin(job.run, str(job.run.path / layout.WEIGHTS), parent.weights_sha256)
+    recipe = job.recipe.changed({"init_from": "a", **changes})
+    return dataclasses.replace(job, run=RunId("tuned", "b" * 16), recipe=recipe, origin=origin)
+
+
+def test_a_fine_tune_starts_where_its_parent_ended_and_resumes_as_itself(job, home, before_update):
+    parent = train(job, home)
+    tuned = tuning(job, home, parent)
+    whole = unbroken(tuned, home)
+    assert whole.curve[0].val_loss == parent.final.val_loss
+
+    before_update[7] = crash
+    with pytest.raises(CrashError):
+        train(tuned, home)
+    assert train(tuned, home).weights_sha256 == whole.weights_sha256
+    with pytest.raises(SpeedrunError, match=r"embed is \[128, 32\] there, and \[128, 64\] here"):
+        train(tuning(job, home, parent, width=64), home, run=RunId("wide", "c" * 16))
+
+
+def test_a_fine_tune_of_the_record_keeps_its_embeddings(job, home):
+    small = {"vocab": 128, "bos": 15, "bigram_rows": 16, "steps": 6}
+    job = dataclasses.replace(job, recipe=EXPERIMENTS["modded_nanogpt"].resolve("smoke", small))
+    parent = train(job, home)
+    still = train(tuning(job, home, parent, adam_lr=0, muon_lr=0), home)
+    assert still.weights_sha256 == parent.weights_sha256

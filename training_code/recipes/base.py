@@ -5,14 +5,14 @@ import json
 import math
 import typing
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 from training_code.data.spec import EOT, Need
 from training_code.errors import SpeedrunError, unknown
 from training_code.ideas.source import Source
-from training_code.runs.codec import Tagged, decode, encode
+from training_code.runs.codec import Tagged, decode, encode, hints_of
 
 Scale = Literal["smoke", "tiny", "sprint", "full"]
 SCALES: tuple[Scale, ...] = typing.get_args(Scale)
@@ -105,6 +105,19 @@ class Recipe(Tagged, ABC):
     def fitted(self, ranks: int, memory_gib: float | None) -> Self:
         """With its work split over `ranks` GPUs of that memory (None: CPUs), or refused."""
 
+    def least_memory_gib(self, ranks: int) -> float:
+        """That one rank needs on any device, once fitted."""
+        return 0.0
+
+    def validating_on(self, tokens: int) -> dict[str, Any]:
+        """Changes that make it validate on as much as it can of so many tokens."""
+        step = self.need().val_step
+        return {"val_tokens": max(tokens // step, 1) * step}
+
+    def for_less_data(self) -> Iterator[dict[str, Any]]:
+        """Changes that make it ask less of its training data, the mildest first."""
+        yield from ()
+
     @abstractmethod
     def grad_accum(self, ranks: int) -> int:
         """Micro-batches that each rank runs per update, once fitted."""
@@ -131,7 +144,7 @@ class Recipe(Tagged, ABC):
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """With some fields set, to JSON values or to text as typed after `--set`."""
-        hints = typing.get_type_hints(type(self))
+        hints = hints_of(type(self))
         names = [field.name for field in dataclasses.fields(self)]
         values = {}
         for name, value in changes.items():

@@ -3,7 +3,7 @@
 import json
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -225,6 +225,18 @@ class GPTRecipe(Recipe):
         fixed, per_sequence = self._memory_gib(bfloat16=self.precision != "float32")
         return fixed + per_sequence * (self.micro_batch or 1)
 
+    def least_memory_gib(self, ranks: int) -> float:
+        _, per_sequence = self._memory_gib(bfloat16=True)
+        return 12 * self.parameters / 2**30 + per_sequence * (self.micro_batch or 1)
+
+    def for_less_data(self) -> Iterator[dict[str, Any]]:
+        repeat = {"single_pass": False} if self.need().single_pass else {}
+        yield repeat
+        for length in (self.seq_len, *halvings(self.seq_len)):
+            for rows in halvings(2 * self.rows_per_step):
+                sizes = {"rows_per_step": rows, "seq_len": length}
+                yield repeat | {k: size for k, size in sizes.items() if size != getattr(self, k)}
+
     def check(self) -> None:
         try:
             json.dumps(self.options, allow_nan=False)
@@ -277,12 +289,13 @@ class GPTRecipe(Recipe):
             compile=self.compile and scale == "tiny",  # the others end before it has paid
         )
 
-    def _require_multiple(self, name: str, unit: int, because: str) -> None:
+    def _require_multiple(self, name: str, unit: int, because: str, least: int = 1) -> None:
+        """`least` is in units."""
         value = getattr(self, name)
-        if value % unit:
+        if value % unit or value < least * unit:
             raise SpeedrunError(
-                f"{name} is {value}, and must be a multiple of {unit} to suit {because}. "
-                f"Set {name}={max(value // unit, 1) * unit}."
+                f"{name} is {value}, and must be a multiple of {unit}, from {least * unit}, "
+                f"to suit {because}. Set {name}={max(value // unit, least) * unit}."
             )
 
     def _sequences_that_fit(self, memory_gib: float) -> int:
@@ -306,6 +319,10 @@ class GPTRecipe(Recipe):
         # A layer keeps two float32 residuals and 16 widths of activations for the backward pass.
         per_token = (self.layers + 1) * self.width * (8 + 16 * item) * (1 if self.compile else 2)
         return fixed / 2**30, per_token * self.seq_len / 2**30
+
+
+def halvings(number: int) -> list[int]:
+    return [number >> shift for shift in range(1, number.bit_length())]
 
 
 def largest_divisor(number: int, at_most: int) -> int:

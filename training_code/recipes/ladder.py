@@ -62,6 +62,7 @@ class LadderRecipe(GPTRecipe):
     def need(self) -> Need:
         return Need(
             val_tokens=self.val_tokens + 1,
+            val_step=self.seq_len,
             train_shards=self.train_shards,
             train_tokens=self.tokens_after(self.steps) + 1,
             read_tokens=self.sequences_per_read * self.seq_len + 1,

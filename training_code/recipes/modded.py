@@ -1,12 +1,14 @@
 """The sizes of the modded-nanogpt record. Its structure is fixed, in `modded/model.py`."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from training_code.data.spec import EOT, SMALL_VOCABS, Need
 from training_code.errors import SpeedrunError
 from training_code.recipes.base import SPRINT_VAL_TOKENS, SPRINT_VOCAB, Recipe, Scale
+from training_code.recipes.gpt import halvings
 from training_code.recipes.modded_schedule import Schedule
 
 MICRO_BATCHES = 8
@@ -196,6 +198,7 @@ class ModdedRecipe(Recipe):
             train_tokens = self.steps * update_tokens
         return Need(
             val_tokens=self.val_tokens + 1,
+            val_step=self.val_micro_tokens,
             train_shards=self.train_shards,
             train_tokens=train_tokens,
             read_tokens=update_tokens,
@@ -204,6 +207,25 @@ class ModdedRecipe(Recipe):
             vocab=self.vocab if self.vocab in SMALL_VOCABS else self.padded_vocab,
             eot=self.bos,
         )
+
+    def validating_on(self, tokens: int) -> dict[str, Any]:
+        if tokens >= self.val_micro_tokens:
+            return super().validating_on(tokens)
+        fitting = max(tokens // self._token_unit, 1) * self._token_unit
+        return {"val_tokens": fitting, "val_micro_tokens": fitting}
+
+    def for_less_data(self) -> Iterator[dict[str, Any]]:
+        repeat = {"single_pass": False} if self.single_pass else {}
+        yield repeat
+        unit = self._token_unit
+        for units in halvings(max(self.micro_tokens) // (3 * unit)):
+            micro_tokens = [stage * units * unit for stage in (1, 2, 3)]
+            split_docs = min(self.split_docs or self.max_doc, units * unit)
+            yield repeat | {"micro_tokens": micro_tokens, "split_docs": split_docs}
+
+    @property
+    def _token_unit(self) -> int:
+        return math.lcm(16, self.block)
 
     def at_scale(self, scale: Scale) -> Self:
         return replace(self, **_SCALES[scale])
@@ -231,6 +253,9 @@ class ModdedRecipe(Recipe):
         return MICRO_BATCHES // ranks // self.micro_batches_per_pass(ranks)
 
     def peak_memory_gib(self, ranks: int) -> float:
+        return self.least_memory_gib(ranks) + 4  # a chunk of logits, CUDA and NCCL
+
+    def least_memory_gib(self, ranks: int) -> float:
         item = 4 if self.precision == "float32" else 2
         embeddings = (7 * self.padded_vocab + self.bigram_rows) * self.width
         weights = embeddings + self._matrix_weights
@@ -240,7 +265,7 @@ class ModdedRecipe(Recipe):
         # Values per token and channel: 11 layers keep about 22 each, and validation keeps none.
         training = 11 * 22 * max(self.micro_tokens) * self.micro_batches_per_pass(ranks)
         activations = max(training, 30 * self.val_micro_tokens) * self.width * item
-        return (held + activations) / 2**30 + 4  # a chunk of logits, CUDA and NCCL
+        return (held + activations) / 2**30
 
     @property
     def _matrix_weights(self) -> int:

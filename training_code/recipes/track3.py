@@ -72,6 +72,7 @@ class Track3Recipe(GPTRecipe):
     def need(self) -> Need:
         return Need(
             val_tokens=self.val_tokens + 1,
+            val_step=self.seq_len,
             train_shards=self.train_shards,
             train_tokens=self.tokens_after(self.steps) + 2,
             read_tokens=self.tokens_after(1) + 2,
@@ -102,5 +103,4 @@ class Track3Recipe(GPTRecipe):
         super().check()
         self._require_positive("late_val_every")
         # RoPE turns half of a head's features, in pairs and at two frequencies or more.
-        self._require_multiple("width", 4 * self.heads, f"heads={self.heads}")
-        self._require("width", self.width >= 8 * self.heads, remedy=f"{8 * self.heads} or more")
+        self._require_multiple("width", 4 * self.heads, f"heads={self.heads}", least=2)

@@ -4,6 +4,7 @@ Jobs run where only torch, numpy and safetensors are certain to exist, hence no 
 """
 
 import dataclasses
+import functools
 import json
 import types
 import typing
@@ -85,13 +86,16 @@ def _expect(value: Any, expected: type, described: str, name: str) -> Any:
     return value
 
 
+hints_of = functools.cache(typing.get_type_hints)
+
+
 def _decode_record(cls: Any, values: dict[str, Any], name: str) -> Any:
     if issubclass(cls, Tagged):
         kinds, kind = cls.kinds(), str(values.get("kind"))
         if kind not in kinds:
             raise unknown(f"kind of {name}", kind, kinds)
         cls = kinds[kind]
-    hints = typing.get_type_hints(cls)
+    hints = hints_of(cls)
     arguments = {}
     for field in dataclasses.fields(cls):
         if field.name in values:

@@ -13,6 +13,8 @@ DROPPED_KEY = "droppedEvents"
 REGIONS = ("data_movement", "forward", "backward", "sync_grads", "opt_step")
 """The five parts of an update."""
 DATA, FORWARD, BACKWARD, SYNC, OPTIMIZER = REGIONS
+HEAD = "head_and_loss"
+"""A language model's sixth: the head and the loss, which are fused with their gradients."""
 
 _ESCAPE = re.compile(r'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\')
 _MISSING_VALUE = re.compile(r'": ,')

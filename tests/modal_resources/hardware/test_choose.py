@@ -87,10 +87,12 @@ def test_what_cannot_run_is_refused(options, message):
         choose(**options)
 
 
-def test_a_timeout_is_at_most_a_day():
-    Settings(timeout_s=24 * 3600).check()
+def test_only_modal_limits_a_job_to_a_day():
+    assert Settings().chosen_timeout_s is None
+    assert Settings(target="modal").chosen_timeout_s == 24 * 3600
+    Settings(timeout_s=7 * 24 * 3600).check()
     with pytest.raises(SpeedrunError, match="24 hours"):
-        Settings(timeout_s=24 * 3600 + 1).check()
+        Settings(target="modal", timeout_s=24 * 3600 + 1).check()
 
 
 @given(st.text() | st.builds("{}:{}".format, st.sampled_from(list(GPUS)), st.text()))
@@ -106,6 +108,8 @@ def test_local_gpus_run_a_rank_each(three_gpus):
     assert (choose("local").procs, choose("local").memory_gib) == (3, 15)
     assert str(choose("local", gpu="RTX-4090:2")) == "2 x NVIDIA GeForce RTX 4090"
     assert choose("local", nodes=2).procs == 1
+    one = choose("local", procs=1)
+    assert (one.uuids, one.spare_uuids) == (("GPU-aa",), ("GPU-bb",))
     with pytest.raises(SpeedrunError, match="4 ranks need a GPU each, and this machine has 2"):
         choose("local", gpu="RTX-4090", procs=2, nodes=2)
     assert not choose("local", procs=2, nodes=2).on_gpu

@@ -2,7 +2,9 @@ import json
 import shutil
 import subprocess
 import sys
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -220,6 +222,42 @@ def test_jobs_take_turns_on_the_cores_and_can_be_cancelled_while_they_wait(backe
         read_ledger(backend.home / j.run.path).attempts for j in (running, waiting)
     )
     assert first.seen_at <= second.started_at
+
+
+def test_jobs_share_out_the_gpus_even_between_homes(backend, tmp_path):
+    cards = [f"GPU-{uuid.uuid4()}" for _ in range(2)]
+
+    def on_one_gpu(client, each):
+        plan = launch(each)
+        hardware = replace(plan.hardware, memory_gib=24.0, uuids=cards[:1], spare_uuids=cards[1:])
+        assert client.submit(replace(plan, hardware=hardware))
+        return client.home / each.run.path
+
+    def card_of(folder):
+        eventually((folder / "seen-0").exists)
+        return json.loads((folder / "seen-0").read_text())["env"]["CUDA_VISIBLE_DEVICES"]
+
+    running = [on_one_gpu(backend, job(name, "describe train finish")) for name in "ab"]
+    assert sorted(map(card_of, running)) == sorted(cards)
+    other, third = LocalBackend(tmp_path / "other"), job("c")
+    waiting = on_one_gpu(other, third)
+    [note] = next(batch for batch in other.follow(third.run) if batch)
+    assert "share GPUs" in note.data["message"]
+
+    (running[1] / "go").touch()
+    events_of(other, third)
+    assert card_of(waiting) == card_of(running[1])
+    for card in cards:
+        Path("/tmp", f"speedrun-{card}.lock").unlink()
+
+
+def test_a_launch_keeps_few_files_open_however_many_runs_it_has(backend):
+    jobs = [job(f"run_{number}", "train") for number in range(100)]
+    assert backend.submit(launch(*jobs))
+    rank = process_named_in(backend.home / jobs[0].run.path / "pid-0")
+
+    assert all(backend.is_live(each.run) for each in jobs)
+    assert rank.parent().parent().num_fds() < 20
 
 
 def test_a_home_that_cannot_be_written_is_named(tmp_path):

@@ -1,5 +1,6 @@
 import pytest
 
+from modal_resources.hardware import detect
 from tests.support.cli import invoke
 from training_code.runs import layout
 
@@ -11,6 +12,11 @@ PUBLISHED = {  # steps, tokens, passes over 12 shards
     "tyler_step_5": (6120, 3_208_642_560, 2.7),
     "tyler_step_6": (3584, 1_879_048_192, 1.6),
 }
+
+
+@pytest.fixture(autouse=True)
+def roomy_machine(monkeypatch):
+    monkeypatch.setattr(detect, "memory_gib", lambda: 64.0)
 
 
 def plan(*args, home):
@@ -89,7 +95,10 @@ def test_a_smaller_card_gets_smaller_micro_batches_of_the_same_recipe(home):
         ("tyler_step_3 --data nowhere.txt", "names no file"),
         ("tyler_step_3 --runs 0", "runs is 0"),
         ("tyler_step_3 --max-cost nan", "max_cost_usd"),
-        ("tyler_step_3 --timeout 100000", "24 hours"),
+        ("tyler_step_3 --runs 1000000", "from 1 to 1000."),
+        ("tyler_step_3 --procs 64", "from 1 to 32."),
+        ("tyler_step_3 --monthly-budget -1", "monthly_budget_usd"),
+        ("tyler_step_3 --timeout 0", "timeout_s is 0"),
         ("tyler_step_3 --resume abc", "no run to resume"),
         ("tyler_step_3 modded_nanogpt --set muon_lr=0.001 --procs 16", "1, 2, 4 or 8"),
     ],
@@ -169,7 +178,15 @@ def test_a_refusal_names_a_machine_that_fits_if_there_is_one(home):
 
 
 def test_it_times_a_run_on_cpus_and_warns_of_the_timeout(home):
-    planned = plan("tyler_step_3", "--scale", "full", home=home)
+    assert "timeout" not in plan("tyler_step_3", "--scale", "full", home=home).err
+    planned = plan("tyler_step_3", "--scale", "full", "--timeout", 86_400, home=home)
     assert planned.json["estimated_time_s"] > 86_400
     assert "Longer than the timeout of 86,400 s: tyler_step_3" in planned.err
-    assert "timeout" not in plan("tyler_step_3", home=home).err
+
+
+@pytest.mark.parametrize("asked", ["tyler_step_3", "modded_nanogpt --set heads=12500"])
+def test_a_model_that_this_machine_cannot_hold_is_refused(home, asked):
+    words = (asked + " --set width=100000" * (" " not in asked)).split()
+    assert "GiB of memory" in invoke("plan", *words, home=home).err
+    assert "and this machine has 64" in invoke("run", *words, home=home).refusal
+    assert not (home / layout.RUNS).exists()
