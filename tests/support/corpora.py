@@ -9,9 +9,11 @@ import tiktoken
 from tiktoken_ext.openai_public import r50k_pat_str
 
 from training_code.data import shards, sources
-from training_code.data.spec import EOT, Need
+from training_code.data.spec import EOT, Need, silent
 from training_code.data.text.tokenizer import gpt2
 from training_code.runs.files import sha256_of
+
+_MARKER = "<|endoftext|>"
 
 DOCUMENTS = [
     "Plain words, with a comma; and a semicolon.",
@@ -47,10 +49,28 @@ def jsonl(documents, column="text"):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def prepared(data, root, need=None, *, shard_tokens=None, on_progress=lambda *_: None):
-    source = sources.identify(str(data), root, shard_tokens=shard_tokens)
-    source = sources.narrowed(source, need := need or Need(), root)
+def prepared(data, root, need=None, *, on_progress=silent, **reading):
+    source = sources.identify(str(data), root, **reading)
+    source = sources.narrowed(source, need := need or Need(), root, on_progress)
     return sources.prepare(source, need, root, on_progress)
+
+
+def save(folder, files):
+    """A list of ids becomes a shard."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, list):
+            shards.write_shard(folder / name, content)
+        else:
+            (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def texts_in(dataset, root):
+    """Validation's documents, and training's. A document may be cut between the two."""
+    tokens = tokens_in(dataset, root)
+    parts = tokens[: dataset.val.tokens], tokens[dataset.val.tokens :]
+    return [gpt2().decode(part).removeprefix(_MARKER).split(_MARKER) for part in parts]
 
 
 def damaged_files(dataset, root):

@@ -11,9 +11,11 @@ import numpy as np
 
 from training_code.data import shards
 from training_code.data.hashes import CACHE, content_hashes, remembered
-from training_code.data.spec import DataFile, Dataset, Need, OnProgress, Source
+from training_code.data.spec import EOT, Contents, DataFile, Dataset, Need, OnProgress, Source
 from training_code.errors import SpeedrunError
 from training_code.runs.files import short_hash
+
+_NAMES_KEPT = 20
 
 
 def shard_name(index: int) -> str:
@@ -62,7 +64,7 @@ def _acquire(lock: filelock.BaseFileLock, on_progress: OnProgress) -> bool:
 def inspect(paths: Sequence[Path], need: Need, root: Path) -> list[DataFile]:
     """Describe shards, refusing any that is damaged or holds an id beyond the vocabulary."""
     sizes = [shards.shard_tokens(path) for path in paths]
-    for path, top in zip(paths, remembered(largest_id, paths, root), strict=True):
+    for path, (top, _) in zip(paths, remembered(census, paths, root), strict=True):
         if top >= need.vocab:
             raise SpeedrunError(
                 f"{path} holds the token id {top:,}, beyond the vocabulary of {need.vocab:,}. "
@@ -72,7 +74,21 @@ def inspect(paths: Sequence[Path], need: Need, root: Path) -> list[DataFile]:
     return [DataFile(p.name, n, h) for p, n, h in zip(paths, sizes, hashes, strict=True)]
 
 
-def dataset(source: Source, files: Sequence[DataFile], pass_tokens: int, *notes: str) -> Dataset:
+def contents(paths: Sequence[Path], val_files: Sequence[str], root: Path) -> Contents:
+    """Of shards that were inspected. Tokens with no end of text among them are one document."""
+    val, *train = (documents for _, documents in remembered(census, paths, root))
+    return Contents(
+        fields=(),
+        documents=max(val, 1) + sum(train),
+        val_documents=max(val, 1),
+        val_files=tuple(val_files[:_NAMES_KEPT]),
+        val_file_count=len(val_files),
+    )
+
+
+def dataset(
+    source: Source, files: Sequence[DataFile], pass_tokens: int, found: Contents, *notes: str
+) -> Dataset:
     return Dataset(
         name=source.name,
         version=source.version,
@@ -81,10 +97,14 @@ def dataset(source: Source, files: Sequence[DataFile], pass_tokens: int, *notes:
         train=tuple(files[1:]),
         pass_tokens=pass_tokens,
         notes=(*source.notes, *notes),
+        contents=found,
     )
 
 
-def largest_id(path: Path) -> int:
-    with path.open("rb") as file:
-        file.seek(shards.HEADER_BYTES)
-        return max((int(np.max(block)) for block in shards.read_blocks(file)), default=0)
+def census(path: Path) -> tuple[int, int]:
+    """A shard's largest id, and how many documents start in it."""
+    largest = documents = 0
+    for block in shards.blocks_of(path):
+        largest = max(largest, int(block.max()))
+        documents += int(np.count_nonzero(block == EOT))
+    return largest, documents

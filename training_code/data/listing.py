@@ -3,10 +3,12 @@
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 from typing import TypeVar
 
+from training_code.data.spec import listed
 from training_code.errors import SpeedrunError
 
 _PACKED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -15,8 +17,12 @@ _FORMATS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv", ".tab"), "delimited"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
     ".bin": "shard",
+    ".npy": "npy",
 }
+TOKEN_FORMATS = ("shard", "npy")
+_ARCHIVE = re.compile(r".*\.(zip|tar|tgz|7z|rar)", re.IGNORECASE)
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 
 P = TypeVar("P", bound=PurePath)
@@ -24,8 +30,12 @@ P = TypeVar("P", bound=PurePath)
 
 def format_of(path: PurePath) -> str | None:
     """What the extension says that a file holds, once it is unpacked."""
-    name = PurePath(path.name.lower())
-    return _FORMATS.get((PurePath(name.stem) if name.suffix in _PACKED else name).suffix)
+    return _FORMATS.get(PurePath(unpacked_name(path.name)).suffix.lower())
+
+
+def unpacked_name(name: str) -> str:
+    path = PurePath(name)
+    return path.stem if path.suffix.lower() in _PACKED else name
 
 
 def is_glob(pattern: str) -> bool:
@@ -51,58 +61,28 @@ def find(data: str) -> tuple[list[Path], tuple[str, ...]]:
 
 
 def in_folder(paths: Iterable[P], folder: P, name: str) -> tuple[list[P], tuple[str, ...]]:
-    """The data among a folder's files. Shards directly in it stand for the whole folder."""
+    """Those of a folder's files whose names say that they may be data."""
     visible = sorted(p for p in paths if not any(map(_hidden, p.relative_to(folder).parts)))
-    shards = [path for path in visible if format_of(path) == "shard"]
-    if on_top := [path for path in shards if path.parent == folder]:
-        return on_top, ()
     files = [p for p in visible if format_of(p) and not _ABOUT_THE_DATA.fullmatch(p.name)]
-    if not files:
-        raise SpeedrunError(
-            f"{name} holds no text, JSON, CSV, TSV, parquet or .bin files. "
-            f"To read other files as text, name them with a glob such as '{name}/**/*.py'."
-        )
-    return files, left_out(visible, files)
+    if files:
+        return files, left_out(visible, files)
+    for path in visible:
+        if _ARCHIVE.fullmatch(unpacked_name(path.name)):
+            raise SpeedrunError(f"{name} holds its data in the archive {path.name}. Unpack it.")
+    suffixes = Counter(p.suffix for p in visible if not _ABOUT_THE_DATA.fullmatch(p.name))
+    pattern = f"{name}/**/*{max(suffixes, key=suffixes.__getitem__)}" if suffixes else ""
+    raise SpeedrunError(
+        f"{name} holds no text, JSON, CSV, TSV, parquet, Arrow or token files. "
+        + (f"To read other files as text, use a glob: '{pattern}'." if pattern else "Add some.")
+    )
 
 
-def left_out(found: Sequence[P], taken: Sequence[P]) -> tuple[str, ...]:
+def left_out(
+    found: Sequence[P], taken: Sequence[P], why: str = "not part of the data"
+) -> tuple[str, ...]:
     """A note on the files that were not taken, if there are any."""
-    others = sorted(set(found) - set(taken))
-    names = ", ".join(repr(path.name) for path in others[:5])
-    more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
-    return (f"Left out, as not part of the data: {names}{more}.",) if others else ()
-
-
-def in_shard_order(paths: Sequence[P], name: str) -> list[P]:
-    """The validation shard, which is the first unless names say otherwise, then the others."""
-    words = {path: set(re.split(r"[^a-z]+", path.stem.lower())) for path in paths}
-    held_out = [p for p in paths if words[p] & {"val", "valid", "validation", "dev", "test"}]
-    val = [path for path in held_out if "test" not in words[path]]
-    train = [path for path in paths if path not in held_out]
-    if not val and train and "train" not in words[train[0]]:
-        val = [train.pop(0)]
-    if not val or not train:
-        raise SpeedrunError(
-            f"{name} has no {'training' if val else 'validation'} shard. Name a folder or a glob "
-            "with both kinds, such as fineweb_val_000000.bin and fineweb_train_000001.bin."
-        )
-    if not is_glob(name):
-        _refuse_gaps(train, name)
-    return [val[0], *train]
-
-
-def _refuse_gaps(paths: Sequence[PurePath], name: str) -> None:
-    series: dict[str, dict[int, str]] = {}
-    for path in paths:
-        if numbered := re.fullmatch(r"(.*?)(\d+)", path.stem):
-            series.setdefault(numbered[1], {})[int(numbered[2])] = numbered[2]
-    for stem, numbers in series.items():
-        for number in sorted(numbers)[:-1]:
-            if number + 1 not in numbers:
-                raise SpeedrunError(
-                    f"{stem}{number + 1:0{len(numbers[number])}d}.bin is missing from {name}. "
-                    f"Restore it, or train without it by naming the shards as '{name}/*.bin'."
-                )
+    others = [path.name for path in sorted(set(found) - set(taken))]
+    return (f"Left out, as {why}: {listed(others)}.",) if others else ()
 
 
 def _hidden(name: str) -> bool:

@@ -9,8 +9,12 @@ from training_code.data.hashes import require_unchanged
 from training_code.data.spec import Dataset, Need, OnProgress, Source
 
 
+def sizes(source: Source) -> list[int]:
+    return [shards.shard_tokens(Path(file)) for file in source.files]
+
+
 def pass_tokens(source: Source, need: Need, root: Path) -> int:
-    total = need.one_pass(source.name, [shards.shard_tokens(Path(file)) for file in source.files])
+    total = need.one_pass(source.name, sizes(source))
     return source.pass_tokens or total
 
 
@@ -27,7 +31,7 @@ def prepare(source: Source, need: Need, root: Path, on_progress: OnProgress) -> 
     with folders.writing(root, source.folder, on_progress) as folder:
         for file, path in zip(files, paths, strict=True):
             _link(folder / file.name, path)
-    return folders.dataset(source, files, total)
+    return folders.dataset(source, files, total, folders.contents(paths, [paths[0].name], root))
 
 
 def _link(link: Path, target: Path) -> None:

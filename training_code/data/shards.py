@@ -35,7 +35,7 @@ def shard_bytes(tokens: int) -> int:
 
 def parse_header(head: bytes, size_bytes: int, name: object) -> int:
     """The token count in `head`, the first bytes of a shard of `size_bytes`."""
-    remedy = "Replace it, or delete it and prepare the data again."
+    remedy = "Copy or make it again."
     if len(head) < HEADER_BYTES:
         raise SpeedrunError(
             f"{name} is truncated: its {len(head)} bytes are less than a shard's header. {remedy}"
@@ -46,7 +46,8 @@ def parse_header(head: bytes, size_bytes: int, name: object) -> int:
     if (magic, version) != (MAGIC, VERSION) or tokens < 0:
         raise SpeedrunError(
             f"{name} is not a GPT-2 token shard: it starts with {magic} and {version}, "
-            f"where llm.c's format has {MAGIC} and {VERSION}. {remedy}"
+            f"where llm.c's format has {MAGIC} and {VERSION}. {remedy} If it is meant to have no "
+            "header, put it in a folder on this machine without any shard that has one."
         )
     if size_bytes != shard_bytes(tokens):
         fault = "truncated" if size_bytes < shard_bytes(tokens) else "too long"
@@ -116,3 +117,9 @@ def read_blocks(file: IO[bytes], tokens: int = MAX_SHARD_TOKENS) -> Iterator[Tok
     while block := file.read(min(tokens, _BLOCK_TOKENS) * TOKEN.itemsize):
         tokens -= len(block) // TOKEN.itemsize
         yield np.frombuffer(block, TOKEN)
+
+
+def blocks_of(path: Path, tokens: int = MAX_SHARD_TOKENS) -> Iterator[Tokens]:
+    with path.open("rb") as file:
+        file.seek(HEADER_BYTES)
+        yield from read_blocks(file, tokens)

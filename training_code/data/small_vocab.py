@@ -15,6 +15,7 @@ from training_code.data import folders, shards
 from training_code.data.hashes import content_hashes, recall, require_unchanged
 from training_code.data.shards import TOKEN, Tokens
 from training_code.data.spec import EOT, DataFile, Dataset, Need, OnProgress, Source
+from training_code.data.text import corpus
 from training_code.runs import codec
 
 
@@ -30,7 +31,7 @@ class Receipt:
 
 def of_the_original(need: Need) -> Need:
     """Each of its tokens gives one or more, so only the result shows whether there are too few."""
-    return replace(need, val_tokens=0, update_tokens=0, single_pass=False, vocab=EOT + 1)
+    return Need(train_shards=need.train_shards, train_tokens=need.train_tokens, vocab=EOT + 1)
 
 
 def pass_tokens(source: Source, need: Need, root: Path, original_tokens: int) -> int | None:
@@ -39,7 +40,9 @@ def pass_tokens(source: Source, need: Need, root: Path, original_tokens: int) ->
     if not (val and train):
         return None
     if train.original.tokens == original_tokens:
-        return need.one_pass(source.name, [val.shard.tokens, train.shard.tokens], _enough(need))
+        return need.one_pass(
+            source.name, [val.shard.tokens, train.shard.tokens], _enough(source, need)
+        )
     return round(original_tokens * train.stretch)
 
 
@@ -61,7 +64,7 @@ def prepare(
                 codec.write(receipt_path, receipt)
             receipts.append(receipt)
     val, *train = (receipt.shard for receipt in receipts)
-    need.one_pass(source.name, [file.tokens for file in (val, *train)], _enough(need))
+    need.one_pass(source.name, [file.tokens for file in (val, *train)], _enough(source, need))
     stretch = sum(file.tokens for file in train) / max(sum(f.tokens for f in original.train), 1)
     return replace(
         original,
@@ -96,16 +99,13 @@ def speller(vocab: int) -> Callable[[Tokens], Tokens]:
 
 
 def _respell(original: Path, path: Path, vocab: int) -> DataFile:
-    with original.open("rb") as file:
-        file.seek(shards.HEADER_BYTES)
-        return shards.write_blocks(path, map(speller(vocab), shards.read_blocks(file)))
+    return shards.write_blocks(path, map(speller(vocab), shards.blocks_of(original)))
 
 
 def _receipt_path(folder: Path, index: int) -> Path:
     return folder / f".{index:06d}.json"
 
 
-def _enough(need: Need) -> str:
-    """A tenth of a corpus is for validation, and a small vocabulary's token is about 3 bytes."""
-    tokens = 10 * max(need.val_tokens, need.update_tokens)
-    return f"use more data, such as {4 * tokens / 1000:,.0f} kB of English"
+def _enough(source: Source, need: Need) -> str:
+    assert source.original
+    return "" if source.original.type.endswith("shards") else corpus.enough(source, need)

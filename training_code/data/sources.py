@@ -3,13 +3,15 @@
 Planning imports this, so each preparer and its libraries are imported only when it is called.
 """
 
+import codecs
 import difflib
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path, PurePath, PurePosixPath
+from pathlib import Path, PurePosixPath
 from types import ModuleType
+from typing import Any
 
-from training_code.data import listing
+from training_code.data import choosing, listing
 from training_code.data.hashes import content_hashes, remembered
 from training_code.data.hub import official
 from training_code.data.hub.official import OFFICIAL
@@ -63,15 +65,27 @@ def identify(
         return Source(
             type="builtin", name=data, version=version, folder=folder, shard_tokens=shard_tokens
         )
-    if data.startswith("hf://"):
-        return _identify_address(data, root, shard_tokens)
-    return _identify_files(data, root, shard_tokens)
+    asked = Source(
+        type="corpus",
+        name=data,
+        version="",
+        folder="",
+        shard_tokens=shard_tokens,
+        text_columns=tuple(filter(None, map(str.strip, (text_column or "").split(",")))),
+        encoding=_codec(encoding) if encoding else None,
+    )
+    return (_identify_address if data.startswith("hf://") else _identify_files)(asked, root)
 
 
 def narrowed(source: Source, need: Need, root: Path, on_progress: OnProgress = silent) -> Source:
     """The data as `need` reads it: only the beginnings of the hub's shards for a small run, which
-    this fetches, and spelled in a small vocabulary if GPT-2's tokens do not fit the run's.
+    this fetches, a corpus without the documents that validation has too, for which this tokenizes
+    its beginning, and spelled in a small vocabulary if GPT-2's tokens do not fit the run's.
     """
+    if source.type == "corpus":
+        from training_code.data.text import corpus
+
+        source = corpus.settled(source, root, on_progress)
     if source.type == "hub-shards" and not source.problem:
         from training_code.data.hub import prefixes
 
@@ -103,18 +117,36 @@ def pass_tokens(source: Source, need: Need, root: Path) -> int | None:
 
 
 def val_tokens(source: Source, need: Need, root: Path) -> int:
-    """How many of the validation tokens that `need` asks for the data has."""
-    if source.problem or source.type.startswith("pairs") or source.hub_files:
+    """How many of the validation tokens that `need` asks for the data has.
+
+    The answer is the same before and after preparing, for which a corpus is tokenized now.
+    """
+    from training_code.data.text import corpus
+
+    if source.problem or not need.val_tokens:
         return need.val_tokens
-    if source.type == "hub-shards":
-        return need.val_tokens
-    data = prepare(source, Need(train_shards=1, vocab=need.vocab), root, silent)
-    return min(need.val_tokens, data.val.tokens)
+    whole, tiny = source.original or source, False
+    if _preparer(whole) is corpus:
+        whole = builtin.as_file(whole, root) if whole.type == "builtin" else whole
+        held, tiny = corpus.val_tokens(whole, root) or need.val_tokens, corpus.is_tiny(whole)
+    else:
+        held = _preparer(whole).sizes(whole)[0]
+    if source.original and (tiny or held < need.val_tokens):  # respelling only adds tokens
+        spelled = Need(train_shards=None if tiny else 0, vocab=need.vocab)
+        held = prepare(source, spelled, root, silent).val.tokens
+    return min(need.val_tokens, held)
 
 
 def train_shards(source: Source, need: Need, root: Path) -> int | None:
     """How many training shards a run cycles, if known without the network or a tokenizer."""
-    return None
+    from training_code.data.text import corpus
+
+    whole = source.original or source
+    if whole.pass_tokens or whole.type.startswith("pairs"):
+        return None
+    preparer = _preparer(whole)
+    sizes = corpus.known_sizes(whole, need, root) if preparer is corpus else preparer.sizes(whole)
+    return len(sizes[1:][: need.train_shards]) if sizes else None
 
 
 def prepare(source: Source, need: Need, root: Path, on_progress: OnProgress) -> Dataset:
@@ -147,13 +179,16 @@ def _preparer(source: Source) -> ModuleType:
 
 def _fits(source: Source, vocab: int, root: Path) -> bool:
     """Only a user's shards can, which another tokenizer may have made."""
-    from training_code.data.folders import largest_id
+    from training_code.data.folders import census
 
-    largest = (remembered(largest_id, [Path(file)], root)[0] for file in source.files)
+    largest = (remembered(census, [Path(file)], root)[0][0] for file in source.files)
     return source.type == "shards" and all(id < vocab for id in largest)
 
 
-def _identify_files(data: str, root: Path, shard_tokens: int | None) -> Source:
+def _identify_files(asked: Source, root: Path) -> Source:
+    from training_code.data.text import survey
+
+    data = asked.name
     paths, notes = listing.find(data) if data.strip() else ([], ())
     if not paths:
         nearest = difflib.get_close_matches(data.lower(), NAMES, n=1)
@@ -162,66 +197,70 @@ def _identify_files(data: str, root: Path, shard_tokens: int | None) -> Source:
             + (f" Did you mean {nearest[0]!r}?" if nearest else "")
             + f" Give {', '.join(NAMES)}, an hf:// address, or a file, folder or glob."
         )
-    if are_shards := _are_shards(paths, data, shard_tokens):
-        paths = listing.in_shard_order(paths, data)
-    hashes = content_hashes(paths, root)
-    if are_shards:
-        version, former_version = _shards_versions(paths, hashes)
-    else:
-        version, former_version = _corpus_version(paths, hashes, shard_tokens), None
-    return Source(
-        type="shards" if are_shards else "corpus",
-        name=data,
-        version=version,
-        folder=f"{'shards' if are_shards else 'corpora'}/{version}",
-        former_version=former_version,
-        files=tuple(map(str, paths)),
-        hashes=tuple(hashes),
-        shard_tokens=shard_tokens,
-        notes=notes,
+    on_disk, in_folder = survey.OnDisk(root, asked.text_columns), Path(data).expanduser().is_dir()
+    chosen = choosing.choose(paths, data, on_disk, in_folder=in_folder)
+    hashes = content_hashes(chosen.files, root)
+    source = replace(asked, files=tuple(map(str, chosen.files)), hashes=tuple(hashes), notes=notes)
+    source = _with_version(source, chosen, hashes, "shards")
+    if not chosen.are_shards:
+        return source
+    version, former_version = _shards_versions(chosen.files, hashes)
+    return replace(
+        source, version=version, folder=f"shards/{version}", former_version=former_version
     )
 
 
-def _identify_address(data: str, root: Path, shard_tokens: int | None) -> Source:
-    from training_code.data.hub import addresses
+def _identify_address(asked: Source, root: Path) -> Source:
+    from training_code.data.hub import addresses, corpus
 
-    pinned, pin = addresses.resolve(data, root)
+    pinned, pin = addresses.resolve(asked.name, root)
     files = {PurePosixPath(file.path): file for file in pinned.files}
-    paths = list(files)
-    if are_shards := _are_shards(paths, data, shard_tokens):
-        paths = listing.in_shard_order(paths, data)
-    version = _corpus_version(paths, [files[path].digest for path in paths], shard_tokens)
-    return Source(
-        type="hub-shards" if are_shards else "corpus",
-        name=data,
+    on_hub, in_folder = corpus.OnHub(root, files), not listing.is_glob(asked.name)
+    chosen = choosing.choose(list(files), asked.name, on_hub, in_folder=in_folder)
+    hub_files = tuple(files[path] for path in chosen.files)
+    source = replace(asked, hub_files=hub_files, pin=pin, notes=pinned.notes)
+    return _with_version(source, chosen, [file.digest for file in hub_files], "hub-shards")
+
+
+def _with_version(
+    source: Source, chosen: choosing.Choice[Any], hashes: list[str], shards_type: str
+) -> Source:
+    formats = list(map(listing.format_of, chosen.files))
+    if chosen.are_shards:
+        _refuse_resharding(source.name, source.shard_tokens)
+    unused = set(formats) <= {*listing.TOKEN_FORMATS}
+    reading = {
+        "text_columns": () if unused or set(formats) == {"text"} else source.text_columns,
+        "encoding": None if unused else source.encoding,
+        "val_files": chosen.val_files,
+    }
+    # What came later counts only where it applies, so that adding it moved no other corpus.
+    later = {key: value for key, value in (reading | {"kinds": chosen.kinds}).items() if value}
+    version = short_hash([_READING, formats, hashes, source.shard_tokens, *filter(None, [later])])
+    return replace(
+        source,
+        type=shards_type if chosen.are_shards else "corpus",
         version=version,
-        folder=f"{'shards' if are_shards else 'corpora'}/{version}",
-        hub_files=tuple(files[path] for path in paths),
-        pin=pin,
-        shard_tokens=shard_tokens,
-        notes=pinned.notes,
+        folder=f"{'shards' if chosen.are_shards else 'corpora'}/{version}",
+        val_files=chosen.val_files,
+        notes=(*source.notes, *chosen.notes),
     )
 
 
-def _are_shards(paths: Sequence[PurePath], data: str, shard_tokens: int | None) -> bool:
-    others = [path for path in paths if listing.format_of(path) != "shard"]
-    if 0 < len(others) < len(paths):
+def _codec(encoding: str) -> str:
+    """Python's one name for it."""
+    try:
+        "a".encode(encoding)  # which refuses codecs such as zip
+    except (LookupError, ValueError):
         raise SpeedrunError(
-            f"{data} holds both .bin shards and text such as {others[0].name}. "
-            "Name one kind, with a subfolder or a glob."
-        )
-    if not others:
-        _refuse_resharding(data, shard_tokens)
-    return not others
+            f"Unknown encoding {encoding!r}. Give one such as cp1252, latin-1, cp1251 or shift_jis."
+        ) from None
+    return codecs.lookup(encoding).name
 
 
 def _refuse_resharding(data: str, shard_tokens: int | None) -> None:
     if shard_tokens is not None:
         raise SpeedrunError(f"{data} is already cut into shards. Leave shard_tokens unset.")
-
-
-def _corpus_version(paths: Sequence[PurePath], hashes: list[str], shard_tokens: int | None) -> str:
-    return short_hash([_READING, list(map(listing.format_of, paths)), hashes, shard_tokens])
 
 
 def _shards_versions(paths: Sequence[Path], hashes: list[str]) -> tuple[str, str]:

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
 from training_code.errors import SpeedrunError
 from training_code.runs import layout
@@ -17,8 +17,6 @@ VOCAB = 50304
 SMALL_VOCABS = range(257, EOT + 1)
 """Sizes that GPT-2's vocabulary can be cut to: its 256 bytes, some merges and the end of text."""
 MAX_SHARD_TOKENS = 2**31 - 1
-
-_SMALLER = "Make updates smaller (rows_per_step and seq_len, or micro_tokens in modded_nanogpt)"
 
 OnProgress = Callable[[str, int, int | None], None]
 """Called with what is being done, how much of it is done, and the total if it is known."""
@@ -96,6 +94,11 @@ class Source:
     hub_files: tuple[HubFile, ...] = ()
     pin: Pin | None = None
     shard_tokens: int | None = None
+    text_columns: tuple[str, ...] = ()
+    encoding: str | None = None
+    """Of the files that are not Unicode."""
+    val_files: int = 0
+    """So many of the first files are named as validation. With none, it is cut from the text."""
     pass_tokens: int | None = None
     """Of all the training data, if `files` hold only its beginning."""
     notes: tuple[str, ...] = ()
@@ -111,6 +114,11 @@ class Source:
         """Whether a machine that has none of the user's files can prepare it."""
         from_hub = bool(self.hub_files) or self.type in ("hub-shards", "pairs-mrpc")
         return from_hub and not self.problem
+
+    @property
+    def paths(self) -> list[PurePath]:
+        """Of its inputs, wherever they are."""
+        return [*map(PurePath, self.files), *(PurePosixPath(file.path) for file in self.hub_files)]
 
     def unresolved(self, error: Exception) -> "Source":
         return replace(self, version="unknown", problem=str(error))
@@ -155,44 +163,34 @@ class Need:
             chosen.append(size)
         return len(chosen)
 
-    def one_pass(self, name: str, sizes: Sequence[int], remedy: str = "") -> int:
-        """Tokens in the training shards that a run cycles. Refuses too few.
+    @property
+    def least_train_tokens(self) -> int:
+        whole_run = self.train_tokens or 0 if self.single_pass else 0
+        return max(self.read_tokens, self.update_tokens, whole_run)
 
-        `sizes` starts with the validation shard's.
+    def one_pass(self, name: str, sizes: Sequence[int], remedy: str = "") -> int:
+        """Tokens in the training shards that a run cycles. `sizes` starts with validation's.
+
+        Refuses too few once, for all that they lack. `remedy` names other data that would do.
         """
         val_size, *train_sizes = sizes
-        if val_size < self.val_tokens:
-            raise SpeedrunError(
-                f"{name} has too little for validation: {val_size:,} tokens, and the run reads "
-                f"{self.val_tokens:,}. Set val_tokens to at most {max(val_size - 1, 0):,}, "
-                f"or {remedy or 'use a larger validation shard'}."
-            )
-        cycled = train_sizes[: self.train_shards]
-        if cycled and max(cycled) < self.read_tokens:
-            raise SpeedrunError(
-                f"{name} has too little for one update: its largest training shard holds "
-                f"{max(cycled):,} tokens, and the run takes {self.read_tokens:,} from a shard at "
-                f"once. {_SMALLER}, or {remedy or 'use larger shards'}."
-            )
+        cycled, least = train_sizes[: self.train_shards], self.least_train_tokens
         usable = list(itertools.accumulate(n * (n >= self.read_tokens) for n in (0, *train_sizes)))
-        held = usable[len(cycled)]
-
-        def more(tokens: int) -> str:
-            if tokens > usable[-1]:
-                return remedy or "use more data"
-            return f"set train_shards to {bisect.bisect_left(usable, tokens)}"
-
-        if held < self.update_tokens:
-            raise SpeedrunError(
-                f"{name} has too little for one update: {held:,} training tokens, and an update "
-                f"reads {self.update_tokens:,}. {_SMALLER}, or {more(self.update_tokens)}."
-            )
-        if self.single_pass and held < (wanted := self.train_tokens or 0):
-            raise SpeedrunError(
-                f"{name} has {held:,} training tokens, and this recipe reads {wanted:,} without "
-                f"repeating any. Train for fewer steps, or {more(wanted)}."
-            )
-        return sum(cycled)
+        held, lacks = usable[len(cycled)], []
+        if val_size < self.val_tokens:
+            lacks.append(f"validation ({val_size:,} tokens, and the run reads {self.val_tokens:,})")
+        if held < least:
+            purpose = "a single pass" if self.single_pass else "one update"
+            size = f"{held:,} tokens" if held else f"{max(cycled, default=0):,} tokens in a shard"
+            lacks.append(f"{purpose} ({size}, and it needs {least:,})")
+        if not lacks:
+            return sum(cycled)
+        if val_size >= self.val_tokens and usable[-1] >= least:
+            remedy = f"Set train_shards to {bisect.bisect_left(usable, least)}"
+        raise SpeedrunError(
+            f"{name} has too little for {' and for '.join(lacks)}, so it is too small. "
+            f"{remedy or f'Use shards of at least {max(self.val_tokens, least):,} tokens'}."
+        )
 
 
 @dataclass(frozen=True)
@@ -209,7 +207,7 @@ class Contents:
     fields: tuple[str, ...]
     """That the text came from. Plain text and ready-made tokens have none."""
     documents: int
-    """In the prepared shards, validation's included."""
+    """As far as the data was prepared, validation's included."""
     val_documents: int
     val_files: tuple[str, ...]
     """The first few of `val_file_count`."""

@@ -12,8 +12,8 @@ _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": F
 
 def definition(eot: int) -> dict[str, Any]:
     """A text gets the end-of-text token in front, as every document did in training."""
-    vocab = json.loads(tokenizer._fetch(tokenizer.VOCAB).read_bytes())
-    _header, *merges = tokenizer._fetch(tokenizer.MERGES).read_text("utf-8").splitlines()
+    vocab = json.loads(tokenizer.fetch(tokenizer.VOCAB).read_bytes())
+    _header, *merges = tokenizer.fetch(tokenizer.MERGES).read_text("utf-8").splitlines()
     opening = {"SpecialToken": {"id": _EOT, "type_id": 0}}
     first, second = ({"Sequence": {"id": text, "type_id": 0}} for text in "AB")
     exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)

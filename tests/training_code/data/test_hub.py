@@ -146,7 +146,7 @@ def test_waits_grow_and_obey_the_server(hub, root, waits):
 @pytest.fixture
 def calls(hub, tmp_path, monkeypatch):
     """Every way in which the hub is used. Each returns what it got."""
-    merges = tokenizer._fetch(tokenizer.MERGES).read_bytes()
+    merges = tokenizer.fetch(tokenizer.MERGES).read_bytes()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     hub.add(tokenizer.REPO, {"merges.txt": merges}, tokenizer.REVISION)
     hub.add("me/set", {"a/large.bin": b"0123456789", "a/b/small.txt": b"small", "other.txt": b""})
@@ -165,7 +165,7 @@ def calls(hub, tmp_path, monkeypatch):
         "small": lambda: download("a/b/small.txt"),
         "range": lambda: client.read_range(client.describe("me/set", "main", "a/large.bin"), 2, 5),
         "folder": lambda: client.describe_folder("me/set", "main", "a"),
-        "tokenizer": lambda: taken(tokenizer._fetch(tokenizer.MERGES)),
+        "tokenizer": lambda: taken(tokenizer.fetch(tokenizer.MERGES)),
     }
 
 
@@ -469,17 +469,17 @@ def test_an_address_that_names_nothing_is_refused(hub, root, monkeypatch, addres
 
 
 def test_the_tokenizer_is_verified_and_then_works_offline(hub, tmp_path, monkeypatch):
-    content = tokenizer._fetch(tokenizer.MERGES).read_bytes()
+    content = tokenizer.fetch(tokenizer.MERGES).read_bytes()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     hub.add(tokenizer.REPO, {"merges.txt": content}, tokenizer.REVISION)
     hub.faults["merges.txt"] = ["flip", 503, "short"]
-    path = tokenizer._fetch(tokenizer.MERGES)
+    path = tokenizer.fetch(tokenizer.MERGES)
     assert (path.is_relative_to(tmp_path), path.read_bytes()) == (True, content)
 
     Path(path).write_bytes(b"damaged")
-    assert tokenizer._fetch(tokenizer.MERGES).read_bytes() == content
+    assert tokenizer.fetch(tokenizer.MERGES).read_bytes() == content
     hub.requests.clear()
-    assert tokenizer._fetch(tokenizer.MERGES) == path
+    assert tokenizer.fetch(tokenizer.MERGES) == path
     assert hub.requests == []
     assert try_to_load_from_cache(tokenizer.REPO, "merges.txt", revision=tokenizer.REVISION) == str(
         path

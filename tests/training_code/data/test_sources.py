@@ -8,7 +8,15 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.support.corpora import damaged_files, expected_tokens, jsonl, prepared, prose, tokens_in
+from tests.support.corpora import (
+    damaged_files,
+    expected_tokens,
+    jsonl,
+    prepared,
+    prose,
+    save,
+    tokens_in,
+)
 from training_code.data import hashes, shards, sources
 from training_code.data.folders import shard_name
 from training_code.data.spec import EOT, Need
@@ -19,16 +27,6 @@ from training_code.errors import SpeedrunError
 @pytest.fixture
 def root(tmp_path):
     return tmp_path / "root"
-
-
-def save(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if name.endswith(".bin"):
-            shards.write_shard(folder / name, content)
-        else:
-            (folder / name).write_text(content, encoding="utf-8")
-    return folder
 
 
 def version(data, root, **options):
@@ -92,7 +90,7 @@ def test_a_file_is_hashed_once_and_a_damaged_cache_is_ignored(tmp_path, root, mo
         ("", None, "names no file"),
         ("nothing/*.txt", None, "names no file"),
         ("pictures", None, "holds no text, JSON"),
-        ("mixed", None, "both .bin shards and text"),
+        ("mixed", None, "both token files such as c.bin and text"),
         ("builtin", 0, "shard_tokens is 0"),
         ("fineweb", 1000, "already cut into shards"),
         ("hf://gpt2", None, "not the address of a data set"),
@@ -125,12 +123,11 @@ def test_builtin_text_is_the_same_mix_throughout_and_travels(tmp_path, root):
 @pytest.mark.parametrize(
     ("need", "shard_tokens", "message"),
     [
-        (Need(val_tokens=1001), None, r"validation: 20 tokens.*at most 19.*at least 10,010 tokens"),
-        (Need(val_tokens=1001), 100, "raise --shard-tokens to 1,001"),
-        (Need(read_tokens=101), 100, "raise --shard-tokens to 101"),
-        (Need(update_tokens=500), None, "one update: 180 training tokens.*reads 500"),
-        (Need(read_tokens=500), None, "largest training shard holds 180"),
-        (Need(train_tokens=181, single_pass=True), None, "180 training tokens.*reads 181"),
+        (Need(val_tokens=1001), None, r"validation \(20 tokens.*at least 10,010 tokens"),
+        (Need(val_tokens=1001), 100, "Pass --shard-tokens 1001"),
+        (Need(update_tokens=500), None, r"one update \(180 tokens, and it needs 500"),
+        (Need(read_tokens=500), None, "180 tokens in a shard"),
+        (Need(train_tokens=181, single_pass=True), None, r"single pass \(180 tokens.*needs 181"),
         (Need(vocab=256), None, "token id 50,256.*at least 50,257"),
     ],
 )
@@ -153,7 +150,7 @@ def test_the_official_shards_are_planned_from_their_published_sizes(root):
     source = sources.identify("fineweb", root)
     assert sources.pass_tokens(source, Need(), root) == 10_255_324_043
     assert sources.pass_tokens(source, Need(train_shards=12), root) == 1_200_000_000
-    with pytest.raises(SpeedrunError, match="set train_shards to 10"):
+    with pytest.raises(SpeedrunError, match="Set train_shards to 10"):
         sources.pass_tokens(
             source, Need(train_shards=1, train_tokens=10**9, single_pass=True), root
         )

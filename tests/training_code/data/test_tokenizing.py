@@ -99,7 +99,7 @@ def test_cutting_and_batching_change_no_token(tmp_path_factory, texts, piece_cha
         patch.setattr(token_stream, "_BATCH_CHARS", batch_chars)
         assert stream_of(folder / "a.jsonl") == expected_tokens(filter(str.strip, texts))
         whole = "".join(texts).strip("\n")
-        if whole[:1].strip():
+        if whole[:1].strip() and "<|endoftext|>" not in map(str.strip, whole.split("\n")):
             assert stream_of(folder / "a.txt") == expected_tokens([whole])
 
 

@@ -98,7 +98,8 @@ def model_commit(repo: str) -> str:
 
 def current_commit(repo: str, branch: str) -> str | None:
     """None if the hub does not say at once. Nothing waits for this, since pinned data is usable."""
-    with suppress(OfflineModeIsEnabled, HfHubHTTPError, httpx2.RequestError, json.JSONDecodeError):
+    unusable = ImportError, ValueError  # a SOCKS proxy, or a reply that is not JSON
+    with suppress(OfflineModeIsEnabled, HfHubHTTPError, httpx2.RequestError, *unusable):
         return hf.HfApi(_endpoint()).dataset_info(repo, revision=branch, timeout=5).sha
     return None
 
@@ -181,6 +182,15 @@ class _Progress(AbstractContextManager["_Progress"]):
 
 def _retrying(attempt: Callable[[], T], what: str) -> T:
     """Call `attempt` until it works, while its failure is of a kind that passes."""
+
+    try:
+        hf.get_session()
+    except (ImportError, ValueError) as error:  # httpx2 needs a package for SOCKS 5, and has no 4
+        raise SpeedrunError(
+            f"Cannot fetch {what} through the proxy in all_proxy or https_proxy: "
+            f"{str(error).partition('. ')[0]}. Name an HTTP proxy there, or a socks5:// one after "
+            "`pip install socksio`."
+        ) from None
 
     def translated() -> T:
         try:

@@ -32,7 +32,8 @@ def prepare(source: Source, need: Need, root: Path, on_progress: OnProgress) -> 
             content_hashes([path for path in paths if path.is_file()], root)  # faster together
             if missing := [file for file in files if not is_whole(file, folder, root)]:
                 _download(missing, folder, on_progress)
-    return folders.dataset(source, folders.inspect(paths, need, root), total)
+    inspected = folders.inspect(paths, need, root)
+    return folders.dataset(source, inspected, total, folders.contents(paths, [files[0].name], root))
 
 
 def describe(source: Source, known: dict[str, HubFile]) -> Iterator[HubFile]:

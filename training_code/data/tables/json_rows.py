@@ -1,143 +1,163 @@
-"""JSON as one array, as lines, or as indented records one after another.
+"""JSON as lines, as one array, or as one object that holds a table, such as pandas writes."""
 
-A streaming parser such as ijson would refuse NaN, which Python writes, and garble the half
-characters of scraped text. So the standard decoder runs over a window of the file.
-"""
-
-import json
-import re
+import itertools
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
-from training_code.data.tables import limits, text
+from training_code.data.tables.conversations import is_conversation
+from training_code.data.tables.json_scanner import Object, Scanner
 from training_code.data.tables.rows import Columns, MissingColumnError, Row, broken
+from training_code.data.tables.text import TextFile
 from training_code.errors import SpeedrunError
 
-_GAP = re.compile(r"[\s,\ufeff]*")  # files that were joined bring their byte-order marks along
-_LONGEST_LITERAL = len(r"\ud83d\ude00")
-_TOO_DEEP = f"a record is nested deeper than the limit of {limits.NESTING}. Flatten it."
+_WRAPPERS = ("data", "rows", "records", "items", "results", "documents", "examples", "texts")
+_SAMPLE = 256
+
+Values = Iterator[tuple[int, Any]]
+"""Each with its line."""
 
 
-class _Object(dict[str, Any]):
-    """Remembers every key and value, so that a repeated key is seen."""
-
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(pairs)
-        self.pairs = pairs
-
-
-def read(path: Path, columns: Columns) -> Iterator[Row]:
-    """The rows in the items of the file's array, or else in its top-level values."""
-    scanner = _Scanner(path)
-    in_array = scanner.take("[")
-    while scanner.peek():
-        if in_array and scanner.take("]"):
-            if scanner.peek():
-                raise scanner.error("more follows the array's end. Keep one array.")
-            return
-        line, value = scanner.line, scanner.value()
+def read(file: TextFile, columns: Columns) -> Iterator[Row]:
+    for line, value in _values(file, columns):
         try:
-            for values in _records(value, columns):
-                yield Row(values, str(path), line)
+            yield from _rows(value, columns, file, line)
         except SpeedrunError as error:
-            raise broken(path, line, str(error)) from None
-    if in_array:
-        raise scanner.error("the file ends inside its array. Copy it again.")
+            raise broken(file, line, str(error)) from None
 
 
-def _records(value: Any, columns: Columns, unwrap: bool = True) -> Iterator[dict[str, Any]]:
-    if isinstance(value, str) and len(columns.aliases) == 1:
-        yield dict.fromkeys(columns.aliases, value)
-        return
-    if not isinstance(value, _Object):
-        raise SpeedrunError(f"{value!r:.40} is not a record. Write each as a JSON object.")
-    try:
-        places = columns.find(tuple(key for key, _ in value.pairs))
-    except MissingColumnError:
-        # An export such as {"data": [...]} keeps its records in its only list.
-        lists = [item for item in value.values() if isinstance(item, list)]
-        if not (unwrap and len(lists) == 1 and lists[0] and isinstance(lists[0][0], _Object)):
-            raise
-        for item in lists[0]:
-            yield from _records(item, columns, unwrap=False)
+def _rows(value: Any, columns: Columns, file: TextFile, line: int) -> Iterator[Row]:
+    if isinstance(value, Object):
+        try:
+            found = columns.find(tuple(key for key, _ in value.pairs))
+        except MissingColumnError:
+            if (key := _wrapped(value, columns, alone=False)) is None:
+                raise
+            for item in value[key]:
+                yield from _rows(item, columns, file, line)
+        else:
+            yield found.row([cell for _, cell in value.pairs], file, line)
+    elif len(columns.aliases) == 1 and (isinstance(value, str | None) or is_conversation(value)):
+        yield Row(dict.fromkeys(columns.aliases, value), str(file), line)
     else:
-        yield {name: value.pairs[place][1] for name, place in places.items()}
+        raise SpeedrunError(f"{value!r:.40} is not a record. Write each as a JSON object.")
 
 
-class _Scanner:
-    """Decodes one value at a time, so memory follows the largest record."""
-
-    def __init__(self, path: Path) -> None:
-        self.line = 1
-        self._path = path
-        self._chunks = text.chunks(path)
-        self._window, self._at = "", 0
-        self._decode = json.JSONDecoder(object_pairs_hook=_Object).raw_decode
-
-    def peek(self) -> str:
-        """The first character of the next value: none at the end of the file."""
-        while True:
-            gap = _GAP.match(self._window, self._at)
-            self._advance(gap.end() if gap else self._at)
-            if self._at < len(self._window) or not self._widen():
-                return self._window[self._at : self._at + 1]
-
-    def take(self, bracket: str) -> bool:
-        found = self.peek() == bracket
-        self._at += found
-        return found
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = self._decode(self._window, self._at)
-            except json.JSONDecodeError as error:
-                near_end = error.pos >= len(self._window) - _LONGEST_LITERAL
-                if (near_end or error.msg.startswith("Unterminated")) and self._widen():
-                    continue
-                line = self.line + self._window.count("\n", self._at, error.pos)
-                cause = error.msg.removesuffix(" at").removesuffix(" starting")
-                raise self.error(
-                    f"this is not valid JSON ({cause} on line {line:,}). Fix or remove it."
-                ) from None
-            except RecursionError:
-                raise self.error(_TOO_DEEP) from None
-            except ValueError:
-                raise self.error("a number is too long. Quote it.") from None
-            if end - self._at > limits.RECORD_CHARS:
-                raise self.error(limits.too_long())
-            if _depth(value) > limits.NESTING:
-                raise self.error(_TOO_DEEP)
-            self._advance(end)
-            return value
-
-    def _advance(self, to: int) -> None:
-        self.line += self._window.count("\n", self._at, to)
-        self._at = to
-
-    def _widen(self) -> bool:
-        """Double what is left of the window, which keeps a long record's cost linear."""
-        left_chars = len(self._window) - self._at
-        if left_chars > limits.RECORD_CHARS:
-            raise self.error(limits.too_long())
-        added, added_chars = [], 0
-        for chunk in self._chunks:
-            added.append(chunk)
-            added_chars += len(chunk)
-            if added_chars > min(left_chars, limits.RECORD_CHARS - left_chars):
-                break
-        if added:
-            self._window, self._at = "".join([self._window[self._at :], *added]), 0
-        return bool(added)
-
-    def error(self, cause: str) -> SpeedrunError:
-        return broken(self._path, self.line, cause)
+def _values(file: TextFile, columns: Columns) -> Values:
+    """The file's records, however they are laid out."""
+    scanner = Scanner(file)
+    if scanner.peek() == "[":
+        yield from _items(scanner)
+        if scanner.peek():
+            raise scanner.error("more follows the array's end. Keep one array.")
+    elif scanner.peek() == "{" and (table := _table(file, columns)):
+        yield from table
+    else:
+        while scanner.peek():
+            yield scanner.line, scanner.value()
 
 
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, list | dict)]:
-        depth += 1
-        level = [v for item in level for v in (item.values() if isinstance(item, dict) else item)]
-    return depth
+def _table(file: TextFile, columns: Columns) -> Values | None:
+    """The records of a file that is a single object, unless that object is a record itself."""
+    scanner = Scanner(file)
+    outline = Object(_first((key, _sample(scanner)) for key in scanner.members()))
+    if scanner.peek() or not outline:
+        return None
+    with _at_first_line(file):
+        if columns.are_in(outline):
+            fields = columns.find(tuple(outline)).fields
+            return _zipped(file, fields) if all(_is_column(outline[f]) for f in fields) else None
+        if isinstance(names := outline.get("columns"), list) and _is_grid(outline.get("data")):
+            names = list(map(str, names))
+            return (
+                (n, Object([*zip(names, row, strict=False)])) for n, row in _under(file, "data")
+            )
+        if (key := _wrapped(outline, columns, alone=True)) is not None:
+            return _under(file, key)
+    by_id = all(isinstance(value, Object) for value in outline.values())
+    return _items(Scanner(file)) if by_id or all(map(str.isdigit, outline)) else None
+
+
+def _wrapped(record: Object, columns: Columns, alone: bool) -> str | None:
+    """The key under which an export such as {"data": [...]} keeps its records.
+
+    Beside prose of the object's own, a list is rather of its links or its tags.
+    """
+    lists = {key: value for key, value in record.items() if value and isinstance(value, list)}
+    if named := [key for key in lists if key in _WRAPPERS]:
+        keys = named
+    else:
+        keys = [k for k, v in lists.items() if isinstance(v[0], Object) and not is_conversation(v)]
+        prose = max((len(text) for text in _strings([record]) if " " in text), default=0)
+        longest = max((len(text) for key in keys for text in _strings(lists[key])), default=0)
+        if prose > (longest if alone else 0):
+            return None
+    if len(keys) > 1:
+        keys = [k for k in keys if isinstance(lists[k][0], Object) and columns.are_in(lists[k][0])]
+    if len(keys) > 1:
+        raise SpeedrunError(
+            f"it has records under both {keys[0]!r} and {keys[1]!r}. Give each list its own file."
+        )
+    return next(iter(keys), None)
+
+
+def _strings(records: list[Any]) -> Iterator[str]:
+    values = (value for item in records if isinstance(item, Object) for value in item.values())
+    return (value for value in values if isinstance(value, str))
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, Object | list) and not is_conversation(value)
+
+
+def _is_grid(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(row, list) for row in value)
+
+
+def _zipped(file: TextFile, fields: tuple[str, ...]) -> Values:
+    """Columns that follow one another are read side by side, each by a scanner of its own."""
+    try:
+        for cells in zip(*(_under(file, field) for field in fields), strict=True):
+            yield (
+                cells[0][0],
+                Object([(f, cell) for f, (_, cell) in zip(fields, cells, strict=True)]),
+            )
+    except ValueError:
+        raise broken(file, 1, "its columns differ in length. Save it as JSONL.") from None
+
+
+def _under(file: TextFile, wanted: str) -> Values:
+    scanner = Scanner(file)
+    for key in scanner.members():
+        if key == wanted and scanner.at_container():
+            yield from _items(scanner)
+        else:
+            _sample(scanner)
+
+
+def _items(scanner: Scanner) -> Values:
+    return ((scanner.line, scanner.value()) for _ in scanner.members())
+
+
+def _sample(scanner: Scanner) -> Any:
+    """Pass the next value, of any size. Only the first members of a container are kept."""
+    if not scanner.at_container():
+        return scanner.value()
+    is_array = scanner.peek() == "["
+    pairs = _first((key, scanner.value()) for key in scanner.members())
+    return [value for _, value in pairs] if is_array else Object(pairs)
+
+
+def _first(pairs: Iterator[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    kept = list(itertools.islice(pairs, _SAMPLE))
+    for _ in pairs:
+        pass
+    return kept
+
+
+@contextmanager
+def _at_first_line(file: TextFile) -> Iterator[None]:
+    try:
+        yield
+    except SpeedrunError as error:
+        raise broken(file, 1, str(error)) from None

@@ -41,8 +41,12 @@ _COMMON_CHARS = 100  # a shorter paragraph, such as a greeting, may recur
 VERSION = short_hash([file.sha256 for file in _SHARDS])
 
 
+def sizes(source: Source) -> list[int]:
+    return [file.tokens for file in _SHARDS]
+
+
 def pass_tokens(source: Source, need: Need, root: Path) -> int:
-    return need.one_pass(source.name, [file.tokens for file in _SHARDS], "use --data fineweb")
+    return need.one_pass(source.name, sizes(source), "Use --data fineweb")
 
 
 def prepare(source: Source, need: Need, root: Path, on_progress: OnProgress) -> Dataset:
@@ -55,7 +59,8 @@ def prepare(source: Source, need: Need, root: Path, on_progress: OnProgress) -> 
             for path, passages, file in zip(paths, split(), _SHARDS, strict=True):
                 if _write(path, passages) != file:
                     raise SpeedrunError(f"{path} came out other than it must. Run `make install`.")
-    return folders.dataset(source, folders.inspect(paths, need, root), total, CREDIT)
+    files, found = folders.inspect(paths, need, root), folders.contents(paths, [source.name], root)
+    return folders.dataset(source, files, total, found, CREDIT)
 
 
 def split() -> tuple[list[str], list[str]]:

@@ -36,6 +36,8 @@ class StreamPosition:
     tokens: int = 0
     empty_documents: int = 0
     """Seen before that piece."""
+    fields: tuple[str, ...] = ()
+    """Of the tables that were read so far."""
 
 
 class TokenStream:
@@ -66,23 +68,25 @@ class TokenStream:
 def _batched(
     inputs: Sequence[Input], start: StreamPosition
 ) -> Iterator[tuple[StreamPosition, list[Piece]]]:
-    """Pieces in batches, each with where it starts. The last is empty, and marks the end."""
-    batch: list[Piece] = []
-    chars, empty = 0, start.empty_documents
-    skipped = start.piece
+    """Pieces in batches of one file, each with where it starts. An empty batch marks the end."""
+    empty, fields = start.empty_documents, dict.fromkeys(start.fields)
     for file in range(start.file, len(inputs)):
-        for index, piece in itertools.islice(enumerate(inputs[file]()), skipped, None):
+        batch: list[Piece] = []
+        first, chars, empty_before = start.piece if file == start.file else 0, 0, empty
+        for index, piece in itertools.islice(enumerate(inputs[file]()), first, None):
             if not piece.text:
                 empty += piece.opens
                 continue
             batch.append(piece)
             chars += len(piece.text) + len(ENDOFTEXT)
+            for field in piece.fields:
+                fields[field] = None
             if chars >= _BATCH_CHARS:
-                yield start, batch
-                start, batch, chars = StreamPosition(file, index + 1, 0, empty), [], 0
-        skipped = 0
-    yield start, batch
-    yield StreamPosition(len(inputs), 0, 0, empty), []
+                yield StreamPosition(file, first, 0, empty_before, tuple(fields)), batch
+                batch, first, chars, empty_before = [], index + 1, 0, empty
+        if batch:
+            yield StreamPosition(file, first, 0, empty_before, tuple(fields)), batch
+    yield StreamPosition(len(inputs), 0, 0, empty, tuple(fields)), []
 
 
 def _encoded(
@@ -106,8 +110,11 @@ def _encoded(
 
 def _encode(encoding: tiktoken.Encoding, batch: list[Piece]) -> Tokens:
     """One call for the whole batch, because each call has to win the interpreter's lock back."""
+    if ready := [piece.text for piece in batch if isinstance(piece.text, bytes)]:
+        return np.frombuffer(b"".join(ready), TOKEN)
     runs: list[list[str]] = [[]]
-    for text, opens in batch:
+    for text, opens, _ in batch:
+        assert isinstance(text, str), "a batch is of one file"
         first, *others = _INSIDE_DELIMITER.split(text) if ENDOFTEXT in text else [text]
         if opens:
             runs[-1] += [ENDOFTEXT, first]

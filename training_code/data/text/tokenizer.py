@@ -45,12 +45,12 @@ def gpt2(vocab: int | None = None) -> tiktoken.Encoding:
 
 @functools.cache
 def _ranks() -> dict[bytes, int]:
-    merges, vocab = str(_fetch(MERGES)), str(_fetch(VOCAB))
+    merges, vocab = str(fetch(MERGES)), str(fetch(VOCAB))
     # tiktoken keeps copies in the temporary folder, and checks them only if given the hashes.
     return data_gym_to_mergeable_bpe_ranks(merges, vocab, MERGES.digest, VOCAB.digest)
 
 
-def _fetch(file: HubFile) -> Path:
+def fetch(file: HubFile) -> Path:
     from huggingface_hub import constants
 
     # Where the hub's client keeps it, so that either finds the other's copy.
