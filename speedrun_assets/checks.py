@@ -1,8 +1,9 @@
-"""Asset checks. One that does not apply says so, and does not pass."""
+"""Asset checks. One that does not apply says why, and neither passes nor fails."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from statistics import median
 
 from modal_resources.planning.request import Trainable
@@ -72,7 +73,17 @@ def matches_published(run: FinishedRun, trainable: Trainable | None, runs: Runs)
     return Finding(abs(gap) <= at_the_end and widest <= on_the_way, description)
 
 
+def no_drift(run: FinishedRun, trainable: Trainable | None, runs: Runs) -> Finding:
+    """A rerun's time is within 10%, and its loss within 0.01, of the earlier runs' median."""
+    found = drift(run, runs.finished(run.id.asset))
+    if found is None:
+        return Finding(None, "this is the first run of its recipe, seed, data and hardware.")
+    return Finding(not found, " ".join(found) or "The time and the loss are as before.")
+
+
 FOR_EVERY_RUN: tuple[Check, ...] = (loss_fell, checkpoint_loads)
+ADVISORY: tuple[Check, ...] = (matches_published, no_drift)
+"""To fail one of these is a result. Any other failure stops what is downstream."""
 
 
 def require_sound(run: FinishedRun, trainable: Trainable, runs: Runs) -> None:
@@ -100,14 +111,15 @@ def files_intact(data: Dataset, runs: Runs) -> Finding:
     return Finding(True, f"All {len(found)} files match their hashes.")
 
 
-def drift(run: FinishedRun, history: Sequence[FinishedRun]) -> list[str]:
+def drift(run: FinishedRun, history: Sequence[FinishedRun]) -> list[str] | None:
     """How a rerun departs from the earlier runs of its recipe, data and hardware, if it does.
 
-    `history` is oldest first. Of several builds, the runs of the latest count.
+    None for a first run. `history` is oldest first. Of several builds, the runs of the latest count.
     """
-    alike = [h.result for h in history if h.id != run.id and h.key.rerun == run.key.rerun]
+    before = takewhile(lambda other: other.id != run.id, history)
+    alike = [other.result for other in before if other.key.rerun == run.key.rerun]
     if not alike:
-        return []
+        return None
     earlier = [result.final for result in alike if result.build == alike[-1].build]
     final, found = run.result.final, []
     time_s = median(point.train_time_s for point in earlier)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +18,7 @@ from modal_resources.settings import Settings
 from speedrun_assets.catalog import Catalog
 from speedrun_assets.catalog.toml import MAX_RUNS_A_SIDE, Comparison
 from speedrun_assets.search.searcher import Searcher
+from speedrun_assets.shown import Shown
 from training_code.errors import SpeedrunError
 from training_code.recipes.base import Recipe
 from training_code.recipes.script import Script
@@ -33,6 +34,7 @@ class Selection:
     catalog: Catalog
     runner: Runner
     names: Sequence[str]
+    shown: Callable[[str], Shown | None] = lambda asset: None
 
     @cached_property
     def requests(self) -> dict[str, list[RunRequest]]:
@@ -130,7 +132,7 @@ class Selection:
                 raise OverCapError(f"{error}{self._choice_that_fits()}") from None
 
     def finished(self, name: str) -> FinishedRun:
-        """The run that the settings describe, if it is finished, or else the asset's latest."""
+        """The run that the asset shows, or else that the settings describe, or else its latest."""
         settings, described = self.runner.settings, []
         runs = [
             r for r in self.runner.runs.finished(name) if settings.scale in ("auto", r.job.scale)
@@ -141,6 +143,9 @@ class Selection:
                 f"{name} has no finished run{at_scale} on the {settings.target} target. "
                 f"Materialize it first: speedrun run {name}"
             )
+        if (shown := self.shown(name)) and (name in self.names or shown.suits(settings)):
+            for run in (run for run in runs if run.id == shown.run):
+                return run
         with suppress(SpeedrunError):  # settings that could train nothing describe no run
             first, *_ = self.requests.get(name) or resolve(self.catalog.trainables[name], settings)
             described = [run for run in runs if run.id.fingerprint == first.key.fingerprint]
@@ -175,7 +180,7 @@ class Selection:
         """To end a refusal with, if the cheapest machines are within the cap."""
         runner = copy.copy(self.runner)
         runner.settings = replace(runner.settings, gpu="cheapest")
-        cheapest = Selection(self.catalog, runner, self.names)
+        cheapest = replace(self, runner=runner)
         with suppress(SpeedrunError):
             earlier_usd = sum(plan.spent_usd for plan in cheapest.going_ahead)
             runner.budget.require("", cheapest.cost_usd, earlier_usd)

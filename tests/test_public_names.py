@@ -8,7 +8,7 @@ import typer.main
 from modal_resources.settings import Settings
 from speedrun_assets.catalog import Catalog
 from speedrun_assets.cli import app
-from speedrun_assets.definitions import build_definitions
+from speedrun_assets.graph import build_definitions
 from tests.support.cli import invoke
 from tests.support.homes import finished
 from training_code.recipes import EXPERIMENTS

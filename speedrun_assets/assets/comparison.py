@@ -9,8 +9,9 @@ import dagster as dg
 from modal_resources.planning.budget import OverCapError, Plan
 from modal_resources.runs import FinishedRun
 from speedrun_assets import checks
-from speedrun_assets.assets.check_results import check_spec, passes, run_checks
-from speedrun_assets.assets.session import AssetSession, speedrun_asset, typed
+from speedrun_assets.assets.check_results import passes, run_checks
+from speedrun_assets.assets.declaration import Asset
+from speedrun_assets.assets.session import AssetSession, typed
 from speedrun_assets.assets.training import code_version
 from speedrun_assets.catalog import SHARDS, Catalog
 from speedrun_assets.catalog.toml import GROUP, Comparison
@@ -24,20 +25,10 @@ from training_code.runs.layout import RunId
 from training_code.runs.results import TrainResult
 
 
-def comparison_asset(comparison: Comparison, catalog: Catalog) -> dg.AssetsDefinition:
+def comparison_asset(comparison: Comparison, catalog: Catalog) -> Asset:
     name = comparison.name
     sides = [catalog.trainables[side] for side in (comparison.baseline, comparison.candidate)]
 
-    # It trains seeds of its own, so of its sides it needs the recipes and not their results.
-    @speedrun_asset(
-        name=name,
-        deps=sorted({SHARDS, comparison.baseline, comparison.candidate}),
-        description=markup.markdown(comparison.description),
-        group_name=GROUP,
-        kinds={"pytorch", "scipy"},
-        code_version=short_hash([*map(code_version, sides), comparison.runs]),
-        check_specs=[check_spec(check, name) for check in checks.FOR_EVERY_RUN],
-    )
     def materialize(session: AssetSession) -> Iterator[Any]:
         runner = session.runner
         plans, series = session.train(name)
@@ -61,14 +52,25 @@ def comparison_asset(comparison: Comparison, catalog: Catalog) -> dg.AssetsDefin
             "dir": str(folder),
         }
         text = f"{verdict.text()}\nlogs and statistics: {markup.nearby(folder)}"
-        session.display.result(figures | {"checks": passes(found)}, text)
+        session.display.result(figures | {"checks": passes(checks.FOR_EVERY_RUN, found)}, text)
         yield dg.MaterializeResult(
             metadata=typed(figures) | {"table": dg.MetadataValue.md(verdict.markdown())},
             data_version=dg.DataVersion(version),
             check_results=found,
         )
 
-    return materialize
+    return Asset(
+        name=name,
+        work=materialize,
+        # It trains seeds of its own, so of its sides it needs the recipes and not their results.
+        deps=sorted({SHARDS, comparison.baseline, comparison.candidate}),
+        description=markup.markdown(comparison.description),
+        group=GROUP,
+        kinds={"pytorch", "scipy"},
+        code_version=short_hash([*map(code_version, sides), comparison.runs]),
+        checks=checks.FOR_EVERY_RUN,
+        reads_corpus=True,
+    )
 
 
 def _is_timed(comparison: Comparison, series: Sequence[FinishedRun]) -> bool:

@@ -7,16 +7,17 @@ import dagster as dg
 
 from modal_resources.planning.request import name_data
 from speedrun_assets import checks
-from speedrun_assets.assets.check_results import check_result, check_spec
-from speedrun_assets.assets.session import AssetSession, speedrun_asset, typed
+from speedrun_assets.assets.check_results import check_results
+from speedrun_assets.assets.declaration import Asset
+from speedrun_assets.assets.session import AssetSession, typed
 from speedrun_assets.catalog import PAIRS, SHARDS, data_of
 from speedrun_assets.reports.markup import nearby
 from speedrun_assets.selection import Selection
+from speedrun_assets.shown import figures_of, latest
 from training_code.data import sources
 from training_code.data.hub import pins
 from training_code.data.spec import Need, Source
 from training_code.runs import layout
-from training_code.runs.codec import FORMAT
 
 _DESCRIPTIONS = {
     SHARDS: "GPT-2 tokens in llm.c's shard format: FineWeb, the speeches or your own corpus.",
@@ -25,21 +26,13 @@ _DESCRIPTIONS = {
 _UNITS = {SHARDS: ("shards", "tokens"), PAIRS: ("files", "rows")}
 
 
-def data_asset(name: str) -> dg.AssetsDefinition:
-    @speedrun_asset(
-        name=name,
-        description=_DESCRIPTIONS[name],
-        group_name="data",
-        kinds={"huggingface"},
-        code_version=str(FORMAT),
-        check_specs=[check_spec(checks.files_intact, name)],
-    )
+def data_asset(name: str) -> Asset:
     def materialize(session: AssetSession) -> Iterator[Any]:
         runner, root = session.runner, session.runner.settings.data_path
         source = name_data(runner.settings, pairs=name == PAIRS)
         prepared = []
         for need in _needs(source, session.selection):
-            read = sources.narrowed(source, need, root)
+            read = sources.narrowed(source, need, root, session.progress)
             prepared.append((runner.backend.prepare(read, need, session.progress), _version(read)))
         data, version = max(prepared, key=lambda each: sum(file.tokens for file in each[0].train))
         for note in data.notes:
@@ -59,41 +52,46 @@ def data_asset(name: str) -> dg.AssetsDefinition:
             files: rows,
             "notes": list(data.notes),
         }
+        if contents := data.contents:
+            figures |= {
+                "text_fields": list(contents.fields),
+                "documents": contents.documents,
+                "val_documents": contents.val_documents,
+                "val_files": list(contents.val_files),
+            }
         if name in session.selection.names:
             text = f"{figures[unit]:,} {unit} in {len(rows)} {files}, in {nearby(figures['dir'])}"
-            session.display.result(figures, text)
+            session.display.result(figures, f"{text}\n{contents}" if contents else text)
         finding = checks.files_intact(data, runner.runs)
         yield dg.MaterializeResult(
             metadata=typed(figures) | {files: dg.MetadataValue.table([*map(dg.TableRecord, rows)])},
             data_version=dg.DataVersion(version),
-            check_results=[check_result(checks.files_intact, [finding])],
+            check_results=check_results({checks.files_intact: [finding]}),
         )
 
-    return materialize
+    return Asset(
+        name=name,
+        work=materialize,
+        description=_DESCRIPTIONS[name],
+        group="data",
+        kinds={"huggingface"},
+        checks=[checks.files_intact],
+        reads_corpus=name == SHARDS,
+    )
 
 
-def materialize_unselected(session: AssetSession) -> None:
-    """The data that jobs are about to read, unless Dagster has that version already.
-
-    It takes a Dagster run of its own, since Dagster notes an asset's inputs before it starts.
-    """
-    selection, context, missing = session.selection, session.context, set()
+def unselected(session: AssetSession) -> set[str]:
+    """The data that jobs are about to read, unless Dagster has that version already."""
+    selection, missing = session.selection, set()
     for name, (request, *_) in selection.requests.items():
         upstream = data_of(request.trainable)
-        latest = context.instance.get_latest_materialization_event(dg.AssetKey(upstream))
-        known = latest and latest.asset_materialization.metadata.get("data_version")
-        if upstream in selection.names or (known and known.value == _version(request.source)):
+        page = figures_of(latest(session.context.instance, session.space.key(upstream)))
+        if upstream in selection.names or page.get("data_version") == _version(request.source):
             continue
         launches = any(plan.decision.launches for plan in selection.plans[name])
         if launches and name not in {*selection.refusals, *session.runner.settings.per_asset}:
             missing.add(upstream)
-    if missing:
-        dg.materialize(
-            [data_asset(name) for name in missing],
-            instance=context.instance,
-            resources={"session": session},
-            run_config={"loggers": context.run.run_config.get("loggers", {})},
-        )
+    return missing
 
 
 def _version(source: Source) -> str:

@@ -6,24 +6,17 @@ from typing import Any
 import dagster as dg
 
 from speedrun_assets import checks
-from speedrun_assets.assets.session import AssetSession, speedrun_asset, typed
+from speedrun_assets.assets.declaration import Asset
+from speedrun_assets.assets.session import AssetSession, typed
 from speedrun_assets.evaluation import evaluate
 from speedrun_assets.reports import markup
 from speedrun_assets.reports.captions import caption, overrides
 from training_code.recipes.experiment import Experiment
-from training_code.runs.codec import FORMAT, encode
+from training_code.runs.codec import encode
 from training_code.runs.files import short_hash
 
 
-def eval_asset(name: str, of: Experiment) -> dg.AssetsDefinition:
-    @speedrun_asset(
-        name=name,
-        deps=[of.name],
-        description=f"Samples and a HellaSwag score from `{of.name}`, made on this machine's CPU.",
-        group_name="evaluation",
-        kinds={"pytorch"},
-        code_version=str(FORMAT),
-    )
+def eval_asset(name: str, of: Experiment) -> Asset:
     def materialize(session: AssetSession) -> Iterator[Any]:
         runner, run = session.runner, session.selection.finished(of.name)
         checks.require_sound(run, of, runner.runs)
@@ -37,8 +30,17 @@ def eval_asset(name: str, of: Experiment) -> dg.AssetsDefinition:
         session.display.result(figures | {"samples": list(answer.samples)}, "\n".join(lines))
         samples = "\n\n".join(f"> {markup.markdown(sample)}" for sample in answer.samples)
         yield dg.MaterializeResult(
-            metadata=typed(figures) | {"samples": dg.MetadataValue.md(samples)},
+            metadata=session.departure(run)
+            | {"samples": dg.MetadataValue.md(samples)}
+            | typed(figures),
             data_version=dg.DataVersion(short_hash(encode(answer))),
         )
 
-    return materialize
+    return Asset(
+        name=name,
+        work=materialize,
+        deps=[of.name],
+        description=f"Samples and a HellaSwag score from `{of.name}`, made on this machine's CPU.",
+        group="evaluation",
+        kinds={"pytorch"},
+    )

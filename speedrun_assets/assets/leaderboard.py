@@ -10,27 +10,18 @@ from modal_resources.hardware.choose import Target
 from modal_resources.home import USED_MODAL
 from modal_resources.runner import Runner
 from modal_resources.runs import FinishedRun
-from speedrun_assets.assets.session import AssetSession, speedrun_asset, typed
+from speedrun_assets.assets.declaration import Asset
+from speedrun_assets.assets.session import AssetSession, typed
 from speedrun_assets.catalog import LEADERBOARD, SHARDS, Catalog, data_of
 from speedrun_assets.reports import leaderboard, leaderboard_page, markup
 from training_code.errors import SpeedrunError
-from training_code.runs.codec import FORMAT
 from training_code.runs.files import publish, short_hash
 from training_code.runs.jobs import Job
 
 
-def leaderboard_asset(catalog: Catalog) -> dg.AssetsDefinition:
+def leaderboard_asset(catalog: Catalog) -> Asset:
     trained = [name for name, each in catalog.trainables.items() if data_of(each) == SHARDS]
 
-    @speedrun_asset(
-        name=LEADERBOARD,
-        deps=[*trained, *catalog.comparisons],
-        description="A table and plots of whatever has been trained, and a page to share.",
-        group_name="reports",
-        kinds={"matplotlib"},
-        code_version=str(FORMAT),
-        automation_condition=dg.AutomationCondition.any_deps_updated(),
-    )
     def materialize(session: AssetSession) -> Iterator[Any]:
         runs, diverged = _results(session)
         groups = leaderboard.group(runs, catalog.trainables, diverged)
@@ -54,7 +45,15 @@ def leaderboard_asset(catalog: Catalog) -> dg.AssetsDefinition:
             data_version=dg.DataVersion(short_hash(sorted(str(run.id) for run in runs))),
         )
 
-    return materialize
+    return Asset(
+        name=LEADERBOARD,
+        work=materialize,
+        deps=[*trained, *catalog.comparisons],
+        description="A table and plots of whatever has been trained, and a page to share.",
+        group="reports",
+        kinds={"matplotlib"},
+        automation_condition=dg.AutomationCondition.any_deps_updated(),
+    )
 
 
 def _results(session: AssetSession) -> tuple[list[FinishedRun], list[Job]]:

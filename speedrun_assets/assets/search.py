@@ -9,10 +9,11 @@ import dagster as dg
 from modal_resources.reporting import Reporter
 from modal_resources.worker import WarmWorker
 from speedrun_assets import checks
-from speedrun_assets.assets.check_results import check_spec, passes, run_checks
-from speedrun_assets.assets.session import AssetSession, speedrun_asset, typed
+from speedrun_assets.assets.check_results import passes, run_checks
+from speedrun_assets.assets.declaration import Asset
+from speedrun_assets.assets.session import AssetSession, typed
 from speedrun_assets.assets.training import code_version
-from speedrun_assets.catalog import data_of
+from speedrun_assets.catalog import SHARDS, data_of
 from speedrun_assets.catalog.searches import Search
 from speedrun_assets.catalog.toml import GROUP
 from speedrun_assets.reports import markup
@@ -25,20 +26,10 @@ from training_code.runs.files import short_hash
 from training_code.runs.layout import RunId
 
 
-def search_asset(search: Search) -> dg.AssetsDefinition:
+def search_asset(search: Search) -> Asset:
     name = search.name
     terms = [repr(value) for key, value in vars(search).items() if key != "parent"]
 
-    # Of its parent it needs the recipe, and not the result.
-    @speedrun_asset(
-        name=name,
-        deps=[data_of(search.parent)],
-        description=markup.markdown(search.description),
-        group_name=GROUP,
-        kinds={"pytorch", "optuna"},
-        code_version=short_hash([code_version(search.parent), terms]),
-        check_specs=[check_spec(check, name) for check in checks.FOR_EVERY_RUN],
-    )
     def materialize(session: AssetSession) -> Iterator[Any]:
         searcher, brief, reused = session.selection.searcher(name), _Brief(session), True
         with WarmWorker(session.runner, name, brief) as worker:
@@ -53,7 +44,7 @@ def search_asset(search: Search) -> dg.AssetsDefinition:
         figures = report.figures | {"reused": reused, "plot": str(session.save_plot(name, png))}
         plot = f"plot: {markup.nearby(figures['plot'])}"
         text = "\n".join([*findings, plot, "", report.recipe()])
-        session.display.result(figures | {"checks": passes(found)}, text)
+        session.display.result(figures | {"checks": passes(checks.FOR_EVERY_RUN, found)}, text)
         pages = {
             "summary": "\n\n".join(map(markup.markdown, findings)),
             "plot": markup.markdown_image(png, "loss by trial and by field"),
@@ -66,7 +57,17 @@ def search_asset(search: Search) -> dg.AssetsDefinition:
             check_results=found,
         )
 
-    return materialize
+    return Asset(
+        name=name,
+        work=materialize,
+        deps=[data_of(search.parent)],  # of its parent it needs the recipe, and not the result
+        description=markup.markdown(search.description),
+        group=GROUP,
+        kinds={"pytorch", "optuna"},
+        code_version=short_hash([code_version(search.parent), terms]),
+        checks=checks.FOR_EVERY_RUN,
+        reads_corpus=data_of(search.parent) == SHARDS,
+    )
 
 
 def _progress(trial: Trial, searcher: Searcher, session: AssetSession) -> dg.AssetObservation:
@@ -86,7 +87,7 @@ def _progress(trial: Trial, searcher: Searcher, session: AssetSession) -> dg.Ass
         "trial_val_loss": trial.run and trial.val_loss,
         "best_trial_val_loss": best and best.val_loss,
     }
-    return dg.AssetObservation(search.name, metadata=typed(figures))
+    return dg.AssetObservation(session.space.key(search.name), metadata=typed(figures))
 
 
 @dataclass

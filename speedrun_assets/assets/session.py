@@ -1,13 +1,14 @@
-"""What every asset does around its own work: reporting, and readable failures."""
+"""What the steps of one Dagster run share: their selection, their jobs and their reporting."""
 
 import math
+import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from textwrap import indent
-from typing import Any
+from typing import Any, Self
 
 import dagster as dg
 
@@ -15,10 +16,13 @@ from modal_resources.planning.budget import Plan
 from modal_resources.reporting import Reporter, describe
 from modal_resources.runner import Runner
 from modal_resources.runs import FinishedRun
+from speedrun_assets.assets.declaration import Asset, Namespace
+from speedrun_assets.catalog import Catalog
 from speedrun_assets.reports import markup, sweep
 from speedrun_assets.reports.markup import plain
 from speedrun_assets.selection import Selection
-from training_code.errors import SpeedrunError, explain
+from speedrun_assets.shown import shown_run
+from training_code.errors import SpeedrunError
 from training_code.runs.events import Event
 from training_code.runs.files import publish
 from training_code.runs.layout import RunId
@@ -39,29 +43,108 @@ class CarriedOut:
 
 @dataclass
 class AssetSession(Reporter):
-    """What the assets of one Dagster run share. It reports to Dagster's log and to `display`."""
+    """It reports to Dagster's log and to `display`."""
 
     selection: Selection
+    space: Namespace
     display: Reporter
-    context: Any
+    awaiting_corpus: list[str]
+    """Selected too, but not to be planned until the upstream corpus has a value."""
+    context: Any = None
     """Of the step at work."""
     refusal: Exception | None = None
     """Why no asset of this run may start."""
     carried_out: dict[str, CarriedOut] = field(default_factory=dict)
+    last_warning: str = ""
+    _is_new: bool = True
     _logged_at: float = 0.0
+
+    @classmethod
+    def of(
+        cls,
+        context: dg.InitResourceContext,
+        assets: Sequence[Asset],
+        catalog: Catalog,
+        runner: Runner,
+        space: Namespace,
+        display: Reporter,
+    ) -> Self:
+        instance, run = context.instance, context.run
+        assert instance and run
+        planned = dg.DagsterEventType.ASSET_MATERIALIZATION_PLANNED
+        keys = {
+            r.asset_key for r in instance.get_records_for_run(run.run_id, None, planned).records
+        }
+        ours = {a.name: a for a in assets if space.key(a.name) in keys}
+        later = [name for name in ours if space.corpus and ours[name].reads_corpus]
+        # Their traces wait with them, since they may have no run yet.
+        later += [name for name in ours.keys() & catalog.traces if ours[name].deps[0] in later]
+        names = sorted(ours.keys() - later)
+        selection = Selection(catalog, runner, names, lambda n: shown_run(instance, space.key(n)))
+        return cls(selection, space, display, later)
 
     @property
     def runner(self) -> Runner:
         return self.selection.runner
 
+    @property
+    def is_alone(self) -> bool:
+        """The executor gave this step a process of its own."""
+        plan = self.context.get_step_execution_context().execution_plan
+        return len(plan.step_keys_to_execute) < len(self.selection.names) + len(
+            self.awaiting_corpus
+        )
+
+    def select(self, inputs: Mapping[str, Any]) -> bool:
+        """Takes in a step's inputs. True if the selection is new, or has grown."""
+        is_new, self._is_new = self._is_new, False
+        if not ("corpus" in inputs and self.awaiting_corpus):
+            return is_new
+        corpus, settings = inputs["corpus"], self.runner.settings
+        if not (corpus and isinstance(corpus, str | os.PathLike)):
+            raise SpeedrunError(
+                f"The value of the corpus asset is {corpus!r:.80}. Have it return what --data "
+                "takes: a path, a glob, an hf:// address or a name."
+            )
+        if settings.data:
+            self.say(f"The corpus asset takes the place of {settings.data}.", warning=True)
+        self.runner.settings = replace(settings, data=os.fspath(corpus))
+        names, self.awaiting_corpus = sorted([*self.selection.names, *self.awaiting_corpus]), []
+        self.selection = replace(self.selection, names=names)
+        return True
+
+    def still_to_run(self) -> Selection:
+        """Without the steps that have ended, whose cost is counted as spent."""
+        kinds = dg.DagsterEventType
+        ends = {kinds.STEP_SUCCESS, kinds.STEP_FAILURE}
+        log = self.context.instance.all_logs(self.context.run.run_id, of_type=ends)
+        ended, names = {entry.step_key for entry in log}, self.selection.names
+        left = [name for name in names if self.space.key(name).to_python_identifier() not in ended]
+        return self.selection if left == names else replace(self.selection, names=left)
+
+    def departure(self, run: FinishedRun) -> dict[str, Any]:
+        """For the page of what was made from `run`, if its asset shows another."""
+        shown = self.selection.shown(run.id.asset)
+        if not shown or (shown.run, shown.target) == (run.id, self.runner.settings.target):
+            return {}
+        warning = (
+            f"This is of {run.id}. {run.id.asset} shows another run, {shown.run.name} on the "
+            f"{shown.target} target, which these settings do not reach."
+        )
+        self.say(warning, warning=True)
+        return {"warning": warning}
+
     def train(self, name: str) -> tuple[list[Plan], list[FinishedRun]]:
         """The first asset of a sweep sees the job through for all of them."""
         if name not in self.carried_out:
-            self._carry_out(self.selection.job_of(name))
+            job = (name,) if self.is_alone else self.selection.job_of(name)
+            self._carry_out([each for each in job if each not in self.carried_out])
         done = self.carried_out[name]
         if refusal := next((plan.refusal for plan in done.plans if plan.refusal), None):
             raise SpeedrunError(refusal)
         if done.error and not all(self.runner.runs.open(p.decision.run).result for p in done.plans):
+            if done.error.passing:  # a retry plans it again, and so resumes
+                del self.carried_out[name]
             raise done.error
         return done.plans, self.runner.results(done.plans)
 
@@ -97,6 +180,7 @@ class AssetSession(Reporter):
     def say(self, message: str, *, warning: bool = False) -> None:
         (self.context.log.warning if warning else self.context.log.info)(plain(message))
         self.display.say(message, warning=warning)
+        self.last_warning = plain(message) if warning else ""
 
     def progress(self, label: str, done: int, total: int | None) -> None:
         self.display.progress(label, done, total)
@@ -120,28 +204,6 @@ class AssetSession(Reporter):
         if time.monotonic() - self._logged_at > _LOG_INTERVAL_S:
             self._logged_at = time.monotonic()
             self.context.log.info(plain(message))
-
-
-def speedrun_asset(
-    **spec: Any,
-) -> Callable[[Callable[[AssetSession], Iterator[Any]]], dg.AssetsDefinition]:
-    """`dg.asset`, for a function of the session. A user's mistake fails without a traceback."""
-
-    def define(work: Callable[[AssetSession], Iterator[Any]]) -> dg.AssetsDefinition:
-        def materialize(context: dg.AssetExecutionContext) -> Iterator[Any]:
-            session = replace(context.resources.session, context=context)
-            try:
-                if session.refusal:
-                    raise session.refusal
-                yield from work(session)
-            except (SpeedrunError, OSError) as error:
-                if not session.refusal:  # which is the command's failure, and no asset's
-                    session.display.failure(spec["name"], explain(error))
-                raise dg.Failure(plain(explain(error)), allow_retries=False) from None
-
-        return dg.asset(materialize, required_resource_keys={"session"}, **spec)
-
-    return define
 
 
 def typed(figures: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,32 +7,33 @@ import dagster as dg
 
 from modal_resources.runs import FinishedRun
 from speedrun_assets import checks
-from speedrun_assets.assets.session import AssetSession, speedrun_asset, typed
+from speedrun_assets.assets.declaration import Asset
+from speedrun_assets.assets.session import AssetSession, typed
 from speedrun_assets.reports import markup
+from speedrun_assets.shown import figures_of, latest
 from training_code.errors import SpeedrunError
 from training_code.recipes.experiment import Experiment
-from training_code.runs.codec import FORMAT
 from training_code.runs.files import short_hash
 
 
-def traces_asset(name: str, of: Experiment) -> dg.AssetsDefinition:
-    @speedrun_asset(
-        name=name,
-        deps=[of.name],
-        description=f"Profiler traces of a few steps from `{of.name}`, and what they show.",
-        group_name="traces",
-        kinds={"pytorch"},
-        code_version=str(FORMAT),
-    )
+def traces_asset(name: str, of: Experiment) -> Asset:
     def materialize(session: AssetSession) -> Iterator[Any]:
         run = session.selection.finished(of.name)
         again = session.runner.settings.force and of.name not in session.selection.names
         yield dg.MaterializeResult(
-            metadata=_analyze(name, of, run, session, again=again),
+            metadata=session.departure(run) | _analyze(name, of, run, session, again=again),
             data_version=dg.DataVersion(short_hash(run.id.name)),
         )
 
-    return materialize
+    return Asset(
+        name=name,
+        work=materialize,
+        deps=[of.name],
+        description=f"Profiler traces of a few steps from `{of.name}`, and what they show. "
+        f"To view them: `speedrun traces open {of.name}`",
+        group="traces",
+        kinds={"pytorch"},
+    )
 
 
 def record_alongside(
@@ -49,7 +50,9 @@ def record_alongside(
     except SpeedrunError as error:
         session.say(f"{name} is not materialized. {error}", warning=True)
     else:
-        yield dg.AssetMaterialization(name, metadata=metadata)
+        key = session.space.key(name)
+        if figures_of(latest(session.context.instance, key)).get("run") != str(run.id):
+            yield dg.AssetMaterialization(key, metadata=metadata)
 
 
 def _analyze(
@@ -78,8 +81,12 @@ def _analyze(
         "dir": runner.store.locate(run.id.traces),
         "files": [path.name for path in paths],
     }
-    session.display.result(figures, f"{summary.bottleneck}\nfiles: {markup.nearby(figures['dir'])}")
-    return typed(figures) | {
-        "summary": dg.MetadataValue.md(summary.markdown()),
+    view = f"speedrun traces open {run.id}" + " --target modal" * (run.hardware.target == "modal")
+    text = f"{summary.bottleneck}\nfiles: {markup.nearby(figures['dir'])}\nview:  {view}"
+    session.display.result(figures, text)
+    return {
+        "bottleneck": summary.bottleneck,
+        "open_with": dg.MetadataValue.md(f"`{view}`"),
         "plot": dg.MetadataValue.md(markup.markdown_image(summary.plot(), "time per region")),
-    }
+        "summary": dg.MetadataValue.md(summary.markdown()),
+    } | typed(figures)

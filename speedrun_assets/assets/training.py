@@ -12,14 +12,16 @@ from modal_resources.planning.budget import Plan
 from modal_resources.planning.request import Trainable, code_version_of
 from modal_resources.runs import FinishedRun
 from speedrun_assets import checks
-from speedrun_assets.assets import traces
-from speedrun_assets.assets.check_results import check_spec, run_checks
-from speedrun_assets.assets.session import AssetSession, speedrun_asset, typed
+from speedrun_assets.assets import page, traces
+from speedrun_assets.assets.check_results import run_checks
+from speedrun_assets.assets.declaration import Asset, Namespace
+from speedrun_assets.assets.session import AssetSession, typed
 from speedrun_assets.catalog import SHARDS, data_of
 from speedrun_assets.catalog.toml import GROUP
 from speedrun_assets.evaluation import sample_of
 from speedrun_assets.reports import captions, markup, plots
 from speedrun_assets.reports.figures import summarize
+from speedrun_assets.shown import figures_of, latest
 from training_code.recipes.experiment import Experiment
 from training_code.runs.codec import encode
 from training_code.runs.files import publish, short_hash
@@ -29,30 +31,32 @@ from training_code.runs.jobs import TrainJob
 _SAMPLE_WIDTH = 76
 
 
-def training_asset(trainable: Trainable) -> dg.AssetsDefinition:
-    name, its_checks = trainable.name, checks.checks_for(trainable)
+def training_asset(trainable: Trainable, space: Namespace) -> Asset:
+    name, its_checks = trainable.name, (*checks.checks_for(trainable), checks.no_drift)
 
-    @speedrun_asset(
-        name=name,
-        deps=[data_of(trainable)],
-        description=_description(trainable),
-        group_name=trainable.group if isinstance(trainable, Experiment) else GROUP,
-        kinds={"pytorch"},
-        code_version=code_version(trainable),
-        check_specs=[check_spec(check, name) for check in its_checks],
-    )
     def materialize(session: AssetSession) -> Iterator[Any]:
         plans, series = session.train(name)
         metadata = _metadata(trainable, series, _report(plans, series, session), session)
         yield dg.MaterializeResult(
             metadata=metadata | session.carried_out[name].metadata,
             data_version=dg.DataVersion(short_hash([run.id.name for run in series])),
+            tags={"scale": series[0].job.scale, "target": session.runner.settings.target},
             check_results=run_checks(its_checks, series, trainable, session.runner.runs),
         )
         if isinstance(trainable, Experiment):
             yield from traces.record_alongside(trainable, series[0], session)
 
-    return materialize
+    return Asset(
+        name=name,
+        work=materialize,
+        deps=[data_of(trainable)],
+        description=page.description(trainable, space),
+        group=trainable.group if isinstance(trainable, Experiment) else GROUP,
+        kinds={"pytorch"},
+        code_version=code_version(trainable),
+        checks=its_checks,
+        reads_corpus=data_of(trainable) == SHARDS,
+    )
 
 
 def _report(
@@ -60,14 +64,13 @@ def _report(
 ) -> list[dict[str, Any]]:
     """Show each run's figures, and return them."""
     runner, reported = session.runner, []
+    history = runner.runs.finished(series[0].id.asset)
     for plan, run in zip(plans, series, strict=True):
         reused, trainable = plan.decision.action == "reuse", plan.request.trainable
-        drift = [] if reused else checks.drift(run, runner.runs.finished(run.id.asset))
-        for warning in drift:
-            session.say(f"{run.id}: {warning}", warning=True)
+        drift = checks.drift(run, history)
         figures = summarize(run, runner.store) | {
             "reused": reused,
-            "drift": drift,
+            "drift": drift or [],
             "target": runner.settings.target,
             "modal_url": runner.backend.link(run.id),
             "plot": str(_loss_plot(trainable, run, session)),
@@ -77,6 +80,7 @@ def _report(
         if runner.settings.sample and writes:
             figures["sample"] = sample_of(runner.store, run)
         found = checks.verdicts(run, trainable, runner.runs)
+        found[checks.no_drift.__name__] = None if drift is None else not drift
         line = figures | {"status": "finished", "checks": found}
         session.display.result(line, _in_words(figures, run.result.metrics))
         reported.append(figures)
@@ -112,9 +116,13 @@ def _metadata(
     figures: list[dict[str, Any]],
     session: AssetSession,
 ) -> dict[str, Any]:
-    first, metadata = series[0], typed(figures[0])
-    plot = _loss_plot(trainable, first, session).read_bytes()
+    first, plot = series[0], Path(figures[0]["plot"]).read_bytes()
+    before = figures_of(latest(session.context.instance, session.space.key(trainable.name)))
+    metadata = page.headline(trainable, series, session.runner.runs)
+    metadata |= page.best_full_scale([before, *figures])
     metadata["plot"] = dg.MetadataValue.md(markup.markdown_image(plot, "loss by step"))
+    metadata |= {name: value for name, value in typed(figures[0]).items() if name not in metadata}
+    metadata["reused"] = all(run["reused"] for run in figures)
     settings = session.selection.settings_for(trainable.name)
     metadata["settings"] = dg.MetadataValue.json(settings.to_repeat())
     if len(series) > 1:
@@ -149,28 +157,6 @@ def _loss_plot(trainable: Trainable, run: FinishedRun, session: AssetSession) ->
         )
         publish(path, png)
     return path
-
-
-def _description(trainable: Trainable) -> str:
-    parts = [markup.markdown(trainable.description)]
-    if not (isinstance(trainable, Experiment) and (published := trainable.published)):
-        return parts[0]
-    parent = trainable.parent and trainable.parent.recipe
-    for technique in trainable.techniques:
-        changes = ", ".join(
-            f"`{name}` {captions.spell(getattr(parent, name))} → {captions.spell(value)}"
-            for name, value in technique.fields.items()
-        )
-        parts.append(f"- {technique.why}" + (f" ({changes})" if changes else ""))
-    parts.append(
-        f"Published by {published.credit}: {published.val_loss:.4f} in "
-        f"{published.train_time_s:,.0f} s on {published.gpus} x {published.gpu}."
-    )
-    if sprint := trainable.sprint:
-        parts.append(
-            f"A sprint is tuned to `{captions.assignments(sprint.tuned)}`. {sprint.caveat}"
-        )
-    return "\n\n".join(parts)
 
 
 def code_version(trainable: Trainable) -> str:

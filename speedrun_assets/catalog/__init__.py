@@ -17,12 +17,12 @@ from training_code.recipes.script import Script
 SHARDS = "fineweb_shards"
 PAIRS = "sentence_pairs"
 LEADERBOARD = "leaderboard"
+MISTAKE = "fix_speedrun_toml"
 JOBS = {
-    "ladder": (f"key:{SHARDS} or group:ladder", "All six steps."),
-    "record": (f"key:{SHARDS} or key:modded_nanogpt", "The modded-nanogpt record."),
-    "everything": ("*", "Every asset, if that is within the cap."),
+    "ladder": "All six steps.",
+    "record": "The modded-nanogpt record.",
+    "everything": "Every asset of the speedrun, if that is within the cap.",
 }
-"""Each with its selection, in Dagster's syntax, and its description."""
 
 
 def data_of(trainable: Trainable) -> str:
@@ -37,10 +37,22 @@ class Catalog:
     comparisons: dict[str, toml.Comparison]
     searches: dict[str, Search]
     sweeps: dict[str, toml.Sweep]
+    mistake: str | None = None
+    """Why it holds only what is built in."""
 
     @classmethod
     def load(cls, folder: Path = Path()) -> Self:
-        own = toml.load(folder / toml.FILE, EXPERIMENTS)
+        return cls._of(toml.load(folder / toml.FILE, EXPERIMENTS))
+
+    @classmethod
+    def despite_mistakes(cls, file: Path) -> Self:
+        try:
+            return cls._of(toml.load(file, EXPERIMENTS))
+        except SpeedrunError as error:
+            return replace(cls._of(toml.Workbench()), mistake=str(error))
+
+    @classmethod
+    def _of(cls, own: toml.Workbench) -> Self:
         return cls(**vars(replace(own, experiments=EXPERIMENTS | own.experiments)))
 
     @cached_property
@@ -62,7 +74,14 @@ class Catalog:
     @property
     def names(self) -> list[str]:
         trained = (*self.trainables, *self.comparisons, *self.searches)
-        return [SHARDS, PAIRS, *trained, *self.traces, *self.evals, LEADERBOARD]
+        mistake = [MISTAKE] * bool(self.mistake)
+        return [SHARDS, PAIRS, *trained, *self.traces, *self.evals, LEADERBOARD, *mistake]
+
+    @property
+    def jobs(self) -> dict[str, list[str]]:
+        ladder = [name for name, each in self.experiments.items() if each.group == "ladder"]
+        selections = [SHARDS, *ladder], [SHARDS, "modded_nanogpt"], self.names
+        return dict(zip(JOBS, selections, strict=True))
 
 
 def find_run(runs: Runs, name: str, scale: str | None) -> FinishedRun:

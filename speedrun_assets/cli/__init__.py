@@ -11,10 +11,10 @@ from speedrun_assets.cli import (
     export,
     manage,
     materialize,
+    models,
     output,
     plan,
     race,
-    sample,
     traces,
 )
 from speedrun_assets.cli.options import RUN_FLAGS, with_flags
@@ -36,7 +36,8 @@ app.command()(manage.cancel)
 app.command()(manage.prune)
 app.add_typer(traces.app, name="traces")
 app.command()(compare.compare)
-app.command()(sample.sample)
+app.command()(models.sample)
+app.command()(models.get)
 app.command()(with_flags(export.export, "scale", "overrides", "force"))
 app.command()(doctor.doctor)
 app.command()(materialize.ui)

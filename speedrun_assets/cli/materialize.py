@@ -3,8 +3,8 @@
 import os
 import signal
 import sys
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -38,17 +38,21 @@ def materialize(
     """Returns the figures that it printed, and exits if anything failed."""
     import dagster as dg
 
-    from speedrun_assets.definitions import build_definitions
+    from speedrun_assets import abandoned
+    from speedrun_assets.graph import build_definitions
 
     catalog, selection, settings = select(assets, options)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    _answer_signals()
     with (
         closing(Terminal(as_json=as_json)) as terminal,
         _open_instance(settings.home_path) as instance,
+        _outliving_the_terminal(instance.root_directory),
     ):
-        job = build_definitions(catalog, settings, terminal).resolve_implicit_global_asset_job_def()
-        result = job.execute_in_process(
+        abandoned.close(instance)
+        defs = build_definitions(catalog, settings, display=terminal)
+        result = defs.resolve_implicit_global_asset_job_def().execute_in_process(
             instance=instance,
+            tags=abandoned.tags(),
             asset_selection=[dg.AssetKey(name) for name in selection],
             run_config={"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}},
             raise_on_error=False,
@@ -87,13 +91,41 @@ def ui(
     port: Annotated[int, typer.Option(help="To listen on, on this machine only.")] = 3000,
 ) -> None:
     """Open Dagster's UI, which shows the runs made from the command line too."""
+    from speedrun_assets import abandoned
+
+    _answer_signals()
     _, _, settings = select([], {})  # a mistake is easier to read here than in the UI's log
+    with _open_instance(settings.home_path) as instance:
+        abandoned.close(instance)
     variables = {
         "DAGSTER_HOME": str(dagster_home(settings.home_path)),
         "SPEEDRUN_HOME": str(settings.home_path),
     }
     command = ["dagster", "dev", "-m", "speedrun_assets", "-d", str(Path.cwd()), "-p", str(port)]
     os.execve(sys.executable, [sys.executable, "-P", "-m", *command], os.environ | variables)
+
+
+def _answer_signals() -> None:
+    """A shell's background job ignores SIGINT, and Dagster treats SIGTERM as it finds that."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+
+
+@contextmanager
+def _outliving_the_terminal(dagster_folder: str) -> Iterator[None]:
+    """A hang-up ends this command at once, as ever, but by way of one that ends its Dagster run."""
+    command = [sys.executable, "-P", "-m", "speedrun_assets.abandoned", dagster_folder]
+
+    def hand_over(*_: object) -> None:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the shell and the kernel may each send one
+        os.execv(sys.executable, command)
+
+    if (before := signal.getsignal(signal.SIGHUP)) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, hand_over)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def _open_instance(home: Path) -> "dg.DagsterInstance":
@@ -112,20 +144,21 @@ def _open_instance(home: Path) -> "dg.DagsterInstance":
 
 
 def _exit_as(result: "dg.ExecuteInProcessResult") -> None:
-    failed = [
+    failed = {
         f"{check.asset_key.to_user_string()}: the check {check.check_name} failed. "
-        f"{check.description}"
+        f"{check.description}": check.blocking
         for check in result.get_asset_check_evaluations()
-        if not check.passed and check.severity.value == "ERROR"
-    ]
+        if not check.passed
+    }
+    for message in (message for message, blocking in failed.items() if not blocking):
+        output.say(message, warning=True)
     if result.success:
-        for message in failed:
-            output.say(message, warning=True)
         return
-    causes = [_cause(event, bool(failed)) for event in result.get_step_failure_events()]
+    blocking = [message for message in failed if failed[message]]
+    causes = [_cause(event, bool(blocking)) for event in result.get_step_failure_events()]
     if None in causes or not causes:
         raise typer.Exit(130)
-    for cause in dict.fromkeys(filter(None, (*failed, *causes))):
+    for cause in dict.fromkeys(filter(None, (*blocking, *causes))):
         output.complain(cause)
     raise typer.Exit(1)
 
@@ -139,4 +172,5 @@ def _cause(event: "dg.DagsterEvent", checks_say_why: bool) -> str | None:
     error = failure.error.cause or failure.error
     if error.cls_name == "DagsterAssetCheckFailedError":
         return "" if checks_say_why else error.message
-    return None if "Interrupt" in (error.cls_name or "") else error.to_string()
+    interrupted = failure.error_source and failure.error_source.name == "INTERRUPT"
+    return None if interrupted else error.to_string()

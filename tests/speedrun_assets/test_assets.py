@@ -9,7 +9,7 @@ from dagster._core.loader import LoadingContextForTest
 
 from modal_resources.settings import Settings
 from speedrun_assets.catalog import Catalog
-from speedrun_assets.definitions import build_definitions
+from speedrun_assets.graph import build_definitions
 from tests.support.cli import dagster, invoke
 from tests.support.homes import finished, open_runner
 from training_code.runs import layout

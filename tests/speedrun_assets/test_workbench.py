@@ -13,7 +13,7 @@ import pytest
 
 from modal_resources.settings import Settings
 from speedrun_assets.catalog import Catalog, toml
-from speedrun_assets.definitions import build_definitions
+from speedrun_assets.graph import build_definitions
 from speedrun_assets.evaluation import PROMPTS
 from tests.support import cli
 from tests.support.hub import LoopbackHub

@@ -1,5 +1,6 @@
-"""`speedrun sample`: text from a trained model."""
+"""`speedrun sample` and `get`: text from a trained model, and its files."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -8,8 +9,10 @@ from speedrun_assets.catalog import Catalog, find_run
 from speedrun_assets.cli import output
 from speedrun_assets.cli.options import JsonOption, TargetOption, open_runner
 from speedrun_assets.evaluation import ask, fetch_model
+from speedrun_assets.outputs import Run
 from speedrun_assets.reports.captions import caption, overrides
 from speedrun_assets.reports.markup import nearby
+from speedrun_assets.shown import shown_in
 from training_code.runs.eval_queries import Sampling
 
 
@@ -39,3 +42,25 @@ def sample(
         output.print_json({**source, "prompt": prompt, **vars(sampling), "text": text})
     else:
         output.print_text(text)
+
+
+def get(
+    asset: Annotated[
+        str, Argument(help="An asset, for the run that its page shows, or ASSET/FINGERPRINT.")
+    ],
+    to: Annotated[Path | None, Option(metavar="FOLDER", help="Default: ./ASSET.")] = None,
+    target: TargetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Copy a run's weights, result and logs to a folder on this machine."""
+    runner = open_runner(target)
+    shown = shown_in(runner.settings.home_path)(asset.partition("/")[0])
+    if shown and asset in (shown.run.asset, str(shown.run)) and target in (None, shown.target):
+        run = Run.shown(shown, runner.settings)
+    else:
+        run = Run.of(find_run(runner.runs, asset, runner.settings.scale), runner)
+    folder = run.download(to or run.asset)
+    if as_json:
+        output.print_json(run.figures | {"dir": str(folder)})
+    else:
+        output.print_text(f"{nearby(run.run_dir)}, of {run.scale} scale, is in {nearby(folder)}")
