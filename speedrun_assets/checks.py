@@ -114,7 +114,7 @@ def files_intact(data: Dataset, runs: Runs) -> Finding:
 def drift(run: FinishedRun, history: Sequence[FinishedRun]) -> list[str] | None:
     """How a rerun departs from the earlier runs of its recipe, data and hardware, if it does.
 
-    None for a first run. `history` is oldest first. Of several builds, the runs of the latest count.
+    None for a first run. `history` is oldest first. Of several builds, the latest counts.
     """
     before = takewhile(lambda other: other.id != run.id, history)
     alike = [other.result for other in before if other.key.rerun == run.key.rerun]

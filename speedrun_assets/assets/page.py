@@ -110,9 +110,8 @@ def _gain(entry: Entry, parent: Experiment, runs: Runs) -> str:
         return f"To measure it, materialize {parent.name} alike, and then this again.{published}"
     newest = pool(alike[-1].job, alike[-1].result)
     before = Entry(tuple(run for run in alike if pool(run.job, run.result) == newest), parent)
-    measured = (
-        f"{entry.val_loss - before.val_loss:+.4f} in loss, {entry.time_s - before.time_s:+,.1f} s"
-    )
+    loss, seconds = entry.val_loss - before.val_loss, entry.time_s - before.time_s
+    measured = f"{loss:+.4f} in loss, {seconds:+,.1f} s"
     if entry.finishes and before.finishes:  # as in the race, each counts its whole schedule
         old, new = (each.latest.result.final.tokens or 1 for each in (before, entry))
         measured = _gains(old / new, before.time_s / entry.time_s)

@@ -28,6 +28,7 @@ def define(asset: Asset, space: Namespace) -> dg.AssetsDefinition:
             _admit(session, inputs)
             for event in asset.work(session):
                 yield from _as_observation(event, context) if _is_old(event, context) else [event]
+            yield from _skip_unevaluated(context)
 
     # The corpus is an input of all that read it, so that any of them can be selected alone.
     takes_corpus = space.corpus and asset.reads_corpus
@@ -142,6 +143,14 @@ def _materialize_apart(asset: Asset, session: AssetSession) -> None:
         raise errors[0] from None
     # Dagster noted the versions of this step's inputs as it began.
     outer.get_step_execution_context().wipe_input_asset_version_info(space.key(asset.name))
+
+
+def _skip_unevaluated(context: dg.AssetExecutionContext) -> Iterator[dg.Output[None]]:
+    """Dagster wants an output of every check. With no result beside it, it shows as skipped."""
+    step = context.get_step_execution_context()
+    for name in context.assets_def.check_specs_by_output_name:
+        if not step.has_seen_output(name):
+            yield dg.Output(None, name)
 
 
 def _is_old(event: object, context: dg.AssetExecutionContext) -> bool:

@@ -56,6 +56,7 @@ def test_a_training_asset_alone_prepares_its_data_and_is_then_reused(home, corpu
     assert isinstance(recorded["checkpoint"], dg.PathMetadataValue)
     assert "data:image/png;base64," in recorded["plot"].value
     assert "| muon_lr | none | 0.00036 |" in recorded["difference_from_parent"].value
+    assert list(recorded)[:3] == ["curve", "summary", "gain"]
     assert recorded["record_eligible"].value is False
     assert len(metadata(home, "fineweb_shards")["shards"].records) == 2
     intact = dg.AssetCheckKey(dg.AssetKey("fineweb_shards"), "files_intact")
@@ -118,8 +119,7 @@ def test_everything_materializes_at_smoke_scale(home, tmp_path):
     assert metadata(home, "leaderboard")["entries"].value == 7
     assert metadata(home, "modded_nanogpt_eval")["hellaswag_rows"].value == 1
     assert "accuracy" in " ".join(metadata(home, "ddp_basic"))
-    failed = [line for line in outcome.err.splitlines() if "did not pass" in line]
-    assert [line for line in failed if "Does not apply" not in line] == []
+    assert "did not pass" not in outcome.err
 
 
 def test_the_graph_is_described_and_whatever_spends_starts_off(home):

@@ -1,7 +1,7 @@
 import pytest
 
 from speedrun_assets import checks
-from speedrun_assets.assets.check_results import check_result
+from speedrun_assets.assets.check_results import check_results
 from speedrun_assets.reports.figures import mfu, record_obstacles, summarize
 from tests.support.homes import finished, open_runner
 from training_code.data.shards import write_shard
@@ -77,12 +77,12 @@ def test_a_sprint_is_held_to_its_stored_curve(home, moved, options, passed):
     assert apply(checks.matches_published, run, home).passed is passed
 
 
-def test_a_check_that_does_not_apply_says_so_and_does_not_pass(home):
+def test_a_check_that_does_not_apply_is_not_evaluated(home):
     finding = apply(checks.matches_published, finished(home), home)
-    result = check_result(checks.matches_published, [checks.Finding(True, ""), finding])
-    assert not result.passed
-    assert result.description.startswith("Does not apply")
-    assert result.severity.value == "WARN"
+    assert check_results({checks.matches_published: [finding]}) == []
+    series = [checks.Finding(True, "near"), finding, checks.Finding(False, "far")]
+    (worst,) = check_results({checks.matches_published: series})
+    assert (worst.passed, worst.description) == (False, "far")
 
 
 def test_files_intact(home):
@@ -98,6 +98,7 @@ def test_files_intact(home):
 
 def test_drift_is_measured_against_the_same_setup_only(home):
     history = [finished(home, time_s=10.0), finished(home, seed=1, time_s=99.0)]
+    assert checks.drift(history[1], history) is None
     assert checks.drift(finished(home, take=2, time_s=10.5), history) == []
     drifted = finished(home, take=3, time_s=12.0, losses={0: 11, 8: 7.02})
     assert checks.drift(drifted, [*history, drifted]) == [
