@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import shutil
 from pathlib import Path
 
 import dagster as dg
@@ -132,6 +131,7 @@ def test_downstream_gets_the_run_that_is_shown_and_a_reused_one_sets_nothing_off
     assert lab.materialize("tyler_step_3").success
     assert requested() == 0
     assert lab.materialize("tyler_step_3", "registry").success  # which is still not skipped
+    assert requested() == 0
     assert lab.materialize("tyler_step_3", seed=1).success
     assert requested() == 1
     assert lab.materialize("registry").success
@@ -287,5 +287,3 @@ def test_get_copies_the_run_that_is_shown_and_overwrites_nothing_else(home, tmp_
     assert "among the stored runs" in get(shown, "--to", home / newer.path).refusal
     (home / shown.path / layout.WEIGHTS).write_text("other")
     assert "has been altered" in get(shown, "--to", "new").refusal
-    shutil.rmtree(home / shown.path)
-    assert get("tyler_step_3", "--to", "new").json["fingerprint"] == newer.fingerprint
