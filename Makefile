@@ -4,7 +4,7 @@ SOAK ?= soak or exhaustive
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run race ui test test-fast soak lint bench gpu-check tune manifest pins install
+.PHONY: run race ui test test-fast soak lint bench gpu-check gpu-model tune manifest pins install
 
 run: $(INSTALLED)
 	$(BIN)/speedrun run $(ASSET) --sample
@@ -36,6 +36,15 @@ bench: $(INSTALLED)
 # Installs nothing, so that it runs on a rented machine that has only torch, numpy and safetensors.
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m training_code.gpu_check
+
+# With a CUDA build of torch (5.5 GB) in an environment of its own. It needs Linux and g++, and no GPU.
+gpu-model: .venv-cuda/.installed
+	.venv-cuda/bin/python -m benchmarks.gpu_model
+
+.venv-cuda/.installed:
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/python -m pip install --quiet torch==2.14.1 numpy safetensors
+	touch $@
 
 tune: $(INSTALLED)
 	cd tuning && ../$(BIN)/speedrun run 'key:tune_*'

@@ -27,15 +27,10 @@ def test_there_are_cases():
     assert list(FOLDER.glob("*.json")), f"{FOLDER} holds no parity case"
 
 
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("case", sorted(FOLDER.glob("*.json")), ids=lambda case: case.stem)
-def test_case(case, tmp_path):
-    assert failures(case, tmp_path, Runtime(device=CPU)) == []
-
-
-@pytest.mark.parametrize("case", sorted(FOLDER.glob("tyler_step_6*.json")), ids=lambda c: c.stem)
-@pytest.mark.xdist_group("compiled")
-def test_case_compiled(case, tmp_path):
-    assert failures(case, tmp_path, Runtime(device=CPU, compiled=True)) == []
+def test_case(case, compiled, tmp_path):
+    assert failures(case, tmp_path, Runtime(device=CPU, compiled=compiled)) == []
 
 
 @pytest.mark.soak
@@ -48,10 +43,12 @@ def test_track_3_on_two_ranks(tmp_path):
     assert modded.on_two_ranks(track_3_failures, tmp_path) == [[], []]
 
 
-def test_track_3_in_mixed_precision(tmp_path):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_track_3_in_mixed_precision(compiled, tmp_path):
+    runtime = Runtime(device=CPU, dtype=torch.bfloat16, compiled=compiled)
     bound = json.loads(TRACK_3.read_text())["tolerance"]["mixed_precision_loss_abs"]
     with EmulatedBfloat16():
-        deviations = run_case(TRACK_3, tmp_path, Runtime(device=CPU, dtype=torch.bfloat16))
+        deviations = run_case(TRACK_3, tmp_path, runtime)
     errors = [deviation.error for deviation in deviations if "loss" in deviation.name]
     assert len(errors) == 12 and 1e-4 < max(errors) <= bound
 

@@ -22,7 +22,7 @@ _START_S = 45.0
 _OTHER_GPU_PENALTY = 1.4
 _ASSUMED_MFU = 0.2
 # Near what `make bench` measures without fast bf16. The first run on a machine replaces them.
-_CPU_START_S, _CPU_COMPILE_S, _CORE_GFLOPS = 8.0, 22.0, 40
+_CPU_START_S, _CPU_COMPILE_S, _CORE_GFLOPS = 6.0, 5.0, 40
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ class Estimator:
         if isinstance(work, Recipe) and not hardware.on_gpu:
             run_s = work.flops() / (_CORE_GFLOPS * 1e9 * usable_cores())
             basis = f"a guess of {_CORE_GFLOPS} GFLOP/s a core, until a run here has been timed"
-            return Duration(_CPU_START_S, _CPU_COMPILE_S * work.compile, run_s, basis)
+            return Duration(
+                _CPU_START_S, _CPU_COMPILE_S * (work.compile is not False), run_s, basis
+            )
         if (tflops := peak_tflops(hardware.device)) is None:
             return Duration(0.0, 0.0, None, "no run on this hardware yet")
         if isinstance(work, Script):
@@ -95,12 +97,12 @@ class Estimator:
         start_s = _start_s(request.hardware)
         compile_s = max(wall_s - final.train_time_s - start_s, 0.0)
         if request.hardware.on_gpu and work.shape != job.recipe.shape:  # which is in no cache
-            compile_s = max(compile_s, work.cold_compile_s * work.compile)
+            compile_s = max(compile_s, work.cold_compile_s * bool(work.compile))
         return Duration(start_s, compile_s, whole_s * work.flops() / job.recipe.flops(), basis)
 
 
 def setup_s(recipe: Recipe) -> float:
-    return _START_S + recipe.cold_compile_s * recipe.compile
+    return _START_S + recipe.cold_compile_s * bool(recipe.compile)
 
 
 def _start_s(hardware: Hardware) -> float:
@@ -108,7 +110,7 @@ def _start_s(hardware: Hardware) -> float:
 
 
 def _published(experiment: Experiment, recipe: Recipe, tflops: float, ranks: int) -> Duration:
-    setup = (_START_S, recipe.cold_compile_s * recipe.compile)
+    setup = (_START_S, recipe.cold_compile_s * bool(recipe.compile))
     ancestor = next((each for each in experiment.lineage if each.published), None)
     if not (ancestor and ancestor.published):
         run_s = recipe.flops() / (_ASSUMED_MFU * ranks * tflops * 1e12)

@@ -22,7 +22,7 @@ from modal_resources.supervisor.node import Node
 from training_code.engine import failures, job_queue
 from training_code.runs import telemetry
 from training_code.runs.layout import RunId
-from training_code.runs.machine import usable_cores
+from training_code.runs.machine import BRIEF_SPIN, usable_cores
 
 RAY_DASHBOARD_PORT = 8265
 """On node 0, when the launch asks for the dashboard."""
@@ -90,6 +90,7 @@ def environment(
     ranks_here = hardware.ranks if node.on_loopback else hardware.procs
     cache /= re.sub(r"[^\w.]+", "-", f"{hardware.device} torch {metadata.version('torch')}")
     defaults = telemetry.OFF | {
+        **BRIEF_SPIN,
         "SPEEDRUN_DEVICE": "cuda" if hardware.on_gpu else "cpu",
         "OMP_NUM_THREADS": str(max(1, usable_cores() // ranks_here)),
         _INDUCTOR_CACHE: str(cache / "inductor"),

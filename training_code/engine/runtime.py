@@ -10,7 +10,7 @@ import torch
 import torch.compiler.config
 import torch.distributed as dist
 
-from training_code.ops import inductor
+from training_code.ops.cpu import library
 from training_code.recipes.base import Recipe
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,6 +27,7 @@ class Runtime:
     dtype: torch.dtype = torch.float32
     """Of the large matmuls."""
     compiled: bool = False
+    """By torch.compile on a GPU, and with the kernels of `ops/cpu` on a CPU."""
     fallbacks: tuple[str, ...] = ()
     """Each fast piece that this machine cannot use, why, and what runs in its place."""
 
@@ -45,18 +46,15 @@ class Runtime:
                 fallbacks.append("This hardware has no fast bf16, so matmuls run in float32.")
 
         compiled = False
-        if recipe.compile:
-            obstacle = inductor.obstacle(device)
+        if recipe.compile or (recipe.compile is None and device.type == "cpu"):
+            obstacle = _obstacle(device)
             compiled = _on_all_ranks(obstacle is None, device)
             if not compiled:
-                needs = "a C++ compiler" if device.type == "cpu" else "Triton, a C compiler"
+                needs = "a C++ compiler" if device.type == "cpu" else "Triton and a C compiler"
                 fallbacks.append(
-                    f"torch.compile does not work here ({obstacle or 'on another rank'}), so the "
-                    f"same maths runs uncompiled, and slower. It needs {needs} and Python's "
-                    "headers."
+                    f"Compiling does not work here ({obstacle or 'on another rank'}), so the same "
+                    f"maths runs uncompiled, and slower. It needs {needs}."
                 )
-            elif device.type == "cpu" and not inductor.can_load_cpp():
-                fallbacks.append("This torch cannot load our C++ kernels, so the loss is slower.")
 
         return cls(
             device=device,
@@ -74,7 +72,7 @@ class Runtime:
 
     @property
     def cpp_kernels(self) -> bool:
-        return self.compiled and not self.on_gpu and inductor.can_load_cpp()
+        return self.compiled and not self.on_gpu
 
     @property
     def precision(self) -> str:
@@ -92,12 +90,12 @@ class Runtime:
             torch.cuda.synchronize(self.device)
 
     def compile(self, function: F, *, one_graph: bool = True) -> F:
-        """`function` with fixed shapes, or unchanged if nothing is compiled.
+        """`function` with fixed shapes, or unchanged unless this is a GPU that compiles.
 
         Graphs belong to the function's code, so a second trainer finds those of the first. Python
         numbers become constants of a graph: pass any that change as tensors.
         """
-        if not self.compiled:
+        if not (self.compiled and self.on_gpu):
             return function
         # A sweep trains many shapes in one process, each with graphs of its own for the same code.
         config = torch.compiler.config
@@ -116,6 +114,18 @@ def has_fast_bfloat16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device) >= (8, 0)
     # Without these instructions torch emulates bf16, up to a hundred times slower than float32.
     return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _obstacle(device: torch.device) -> str | None:
+    """Why nothing can be compiled for `device`, found by trying."""
+    try:
+        if device.type == "cpu":
+            library.load()
+        else:
+            torch.compile(lambda x: x + 1, fullgraph=True)(torch.zeros(64, device=device))
+    except Exception as error:  # a missing compiler, header or library each has its own type
+        return str(error).strip().partition("\n")[0][:200]
+    return None
 
 
 def _on_all_ranks(holds: bool, device: torch.device) -> bool:

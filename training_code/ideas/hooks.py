@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from training_code.errors import USER_MODULE, SpeedrunError
 from training_code.ideas.source import Source
+from training_code.ops.attention import attend
 from training_code.recipes.gpt import GPTRecipe
 from training_code.runs.files import short_hash
 
@@ -65,23 +66,29 @@ class Hooks:
 def run_module(module: nn.Module, x: Tensor) -> Tensor:
     """Its matmuls take the dtype of `x`, as those of the built-in layers do."""
     forward: Callable[[Tensor], Tensor] = module
-    if x.dtype == torch.float32:
-        return forward(x)
-    with torch.autocast(x.device.type, x.dtype), _Float32Attention() if x.is_cpu else nullcontext():
+    with (
+        torch.autocast(x.device.type, x.dtype) if x.dtype != torch.float32 else nullcontext(),
+        _CpuAttention() if x.is_cpu else nullcontext(),
+    ):
         return forward(x)
 
 
-class _Float32Attention(TorchFunctionMode):
+class _CpuAttention(TorchFunctionMode):
     """What `ops.attention.attend` does on a CPU, for code that calls torch's attention itself."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        kwargs = kwargs or {}
         if func is not F.scaled_dot_product_attention:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
+        dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
+        alike = len(args) == 3 and args[0].ndim == 4 and len({t.shape for t in args}) == 1
         with torch.autocast("cpu", enabled=False):
-            wide = {name: _widened(value) for name, value in (kwargs or {}).items()}
-            return func(*map(_widened, args), **wide).bfloat16()
+            if alike and kwargs.get("is_causal") and kwargs.keys() <= {"is_causal", "scale"}:
+                return attend(args[0], args[1], args[2], None, kwargs.get("scale")).to(dtype)
+            wide = {name: _widened(value) for name, value in kwargs.items()}
+            return func(*map(_widened, args), **wide).to(dtype)
 
 
 def _widened(value: Any) -> Any:

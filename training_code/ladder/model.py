@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from training_code.engine.runtime import Runtime
 from training_code.ideas.hooks import Hooks, run_module
 from training_code.ops.attention import Mask, attend, choose_kernel, window_mask
+from training_code.ops.layers import add_and_norm, lookup, matmul, relu2, rms_norm, rotate
 from training_code.ops.softmax import SoftCap
 from training_code.recipes.ladder import LadderRecipe
 
@@ -24,7 +25,7 @@ class GPT(nn.Module):
 
     def __init__(self, recipe: LadderRecipe, runtime: Runtime) -> None:
         super().__init__()
-        self.recipe, self.hooks = recipe, Hooks(recipe)
+        self.recipe, self.hooks, self._dtype = recipe, Hooks(recipe), runtime.dtype
         self.cap = SoftCap(recipe.logit_cap, recipe.logit_cap) if recipe.logit_cap else None
         width, head_size = recipe.width, recipe.width // recipe.heads
         self.attention = choose_kernel(runtime, recipe.window, recipe.seq_len, head_size)
@@ -41,24 +42,22 @@ class GPT(nn.Module):
 
         # All layers share one graph: it compiles in a fraction of the time, and each layer's
         # gradients can leave for the other ranks while the backward pass goes on.
-        self._run_layer: Callable[..., Tensor] = runtime.compile(
+        self._run_layer: Callable[..., tuple[Tensor, Tensor]] = runtime.compile(
             Layer.forward, one_graph=not recipe.own_layers
         )
-        # A dense gradient costs a CPU three passes over the embedding. Neither form uses atomics.
-        self._sparse_lookup = not runtime.on_gpu
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[B, T] tokens to the [B, T, width] states that the head reads."""
         length = tokens.size(1)
-        x = F.embedding(tokens, self.embed, sparse=self._sparse_lookup)
+        x = lookup(self.embed, tokens)
         if self.pos is not None:
             x = x + self.pos[:length]
         # Detached, because a view is slow to trace, even with a warm cache.
         rope = None if self.rope is None else self.rope[:, :length].detach()
-        mask = self._mask(tokens)
+        mask, normed = self._mask(tokens), rms_norm(x, self.recipe.norm_eps, self._dtype)
         for layer in self.layers:
-            x = self._run_layer(layer, x, rope, mask)
-        return F.rms_norm(x, x.shape[-1:], eps=self.recipe.norm_eps)
+            x, normed = self._run_layer(layer, x, normed, rope, mask)
+        return normed
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The head written plainly, for sampling. Training uses the fused loss."""
@@ -89,27 +88,29 @@ class Layer(nn.Module):
             # Stored [in, out], so that it has the shape of `up` and Muon takes both in one batch.
             self.down = _uniform(4 * width, width, fan_in=4 * width)
 
-    def forward(self, x: Tensor, rope: Tensor | None, mask: Mask) -> Tensor:
-        x = x + self.attention_scale * self._attention(self._norm(x), rope, mask)
-        return x + self._mlp(self._norm(x))
+    def forward(
+        self, x: Tensor, normed: Tensor, rope: Tensor | None, mask: Mask
+    ) -> tuple[Tensor, Tensor]:
+        """The residual stream travels with its norm, so that one kernel adds and normalizes."""
+        x, normed = self._add(x, self._attention(normed, rope, mask), self.attention_scale)
+        return self._add(x, self._mlp(normed), 1.0)
 
     def _attention(self, x: Tensor, rope: Tensor | None, mask: Mask) -> Tensor:
         if self.attention is not None:
             return run_module(self.attention, x)
-        q, k, v = F.linear(x, self.qkv.to(x.dtype)).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        q, k, v = matmul(x, self.qkv.T).unflatten(-1, (3, self.heads, -1)).unbind(2)
         if rope is not None:
             q, k = rotate(q, rope), rotate(k, rope)  # [B, T, heads, head size]
         mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
-        return F.linear(mixed.transpose(1, 2).flatten(2), self.o.to(x.dtype))
+        return matmul(mixed.transpose(1, 2).flatten(2), self.o.T)
 
     def _mlp(self, x: Tensor) -> Tensor:
         if self.mlp is not None:
             return run_module(self.mlp, x)
-        return self.activation(F.linear(x, self.up.to(x.dtype))) @ self.down.to(x.dtype)
+        return matmul(self.activation(matmul(x, self.up.T)), self.down)
 
-    def _norm(self, x: Tensor) -> Tensor:
-        # Not `F.rms_norm`: tracing a Python function of that module reads its whole source.
-        return torch.rms_norm(x, x.shape[-1:], eps=self.norm_eps).to(self.dtype)
+    def _add(self, x: Tensor, branch: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        return add_and_norm(x, branch, scale, self.norm_eps, self.dtype)
 
 
 def _rope_cos_sin(seq_len: int, head_size: int) -> Tensor:
@@ -117,11 +118,6 @@ def _rope_cos_sin(seq_len: int, head_size: int) -> Tensor:
     frequencies = 1 / 10_000 ** (torch.arange(0, head_size, 2) / head_size)
     angles = torch.outer(torch.arange(seq_len), frequencies)[:, None]
     return torch.stack((angles.cos(), angles.sin()))
-
-
-def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    (cos, sin), (a, b) = rope.unbind(), x.chunk(2, dim=-1)
-    return torch.cat((a * cos + b * sin, b * cos - a * sin), dim=-1).to(x.dtype)
 
 
 def _normal(rows: int, columns: int) -> nn.Parameter:
@@ -133,9 +129,5 @@ def _uniform(rows: int, columns: int, fan_in: int | None = None) -> nn.Parameter
     return nn.Parameter(torch.empty(rows, columns).uniform_(-bound, bound))
 
 
-def _relu2(x: Tensor) -> Tensor:
-    return x.relu().square()
-
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "relu2": _relu2}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "relu2": relu2}
 _DRAWS: dict[str, Callable[[int, int], nn.Parameter]] = {"normal": _normal, "uniform": _uniform}

@@ -22,7 +22,7 @@ from training_code.ideas.causality import require_causal
 from training_code.ideas.optimizers import OwnOptimizers
 from training_code.ladder.loader import TrainLoader
 from training_code.ladder.model import GPT
-from training_code.ops.head_avx2 import fastest_head
+from training_code.ops.cpu.library import with_kernels
 from training_code.ops.loss import FusedLoss, Head
 from training_code.optim.adamw import AdamW
 from training_code.optim.gradients import Gradients
@@ -95,6 +95,7 @@ class GPTTrainer(Trainer):
     ) -> Iterator[tuple[AdamW | Muon, float]]:
         """Each with its peak learning rate. `matrices` are Muon's."""
 
+    @with_kernels
     def update(self, step: int) -> Mapping[str, Tensor | float]:
         recipe = self.recipe
         with record_function(DATA):
@@ -130,6 +131,7 @@ class GPTTrainer(Trainer):
                 hidden.backward(d_hidden)
         return nll.sum()
 
+    @with_kernels
     @torch.no_grad()
     def validate(self, step: int) -> Mapping[str, float]:
         rank, ranks = self.runtime.rank, self.runtime.ranks
@@ -249,7 +251,7 @@ class LadderTrainer(GPTTrainer):
         return GPT(self.recipe, self.runtime)
 
     def _head(self) -> Head:
-        return fastest_head(self.model.embed, self.runtime, self.model.embed.grad)
+        return Head(self.model.embed, self.runtime.dtype, self.model.embed.grad)
 
     def _new_optimizers(
         self, matrices: Mapping[str, nn.Parameter], others: Mapping[str, nn.Parameter]

@@ -20,8 +20,8 @@ from training_code.modded.model import ModdedGPT
 from training_code.modded.optimizer import ModdedOptimizer
 from training_code.modded.preflight import choose_attention, choose_head
 from training_code.modded.windowed import Windowed
-from training_code.ops.head_avx2 import fastest_head
-from training_code.ops.loss import FusedLoss
+from training_code.ops.cpu.library import with_kernels
+from training_code.ops.loss import FusedLoss, Head
 from training_code.optim.gradients import grad_of
 from training_code.recipes.modded import MICRO_BATCHES, ModdedRecipe
 from training_code.runs.trace_format import BACKWARD, DATA, FORWARD, OPTIMIZER, SYNC
@@ -47,7 +47,7 @@ class ModdedTrainer(Trainer):
         self.optimizer = ModdedOptimizer(model, recipe, runtime)
         self._loss = FusedLoss(runtime, CAP)
         head, grad = model.head, grad_of(model.head)
-        self._head = Fp8Head(head, runtime, grad) if fp8 else fastest_head(head, runtime, grad)
+        self._head = Fp8Head(head, runtime, grad) if fp8 else Head(head, runtime.dtype, grad)
         self._reach = functools.lru_cache(maxsize=1)(model.reach)
         # A GPU gets a static graph for each stage. A CPU would take longer to compile those than
         # to train, so there only the loss and Adam are compiled.
@@ -62,6 +62,7 @@ class ModdedTrainer(Trainer):
             "head": head_name,
         }
 
+    @with_kernels
     def update(self, step: int) -> Mapping[str, Tensor | float]:
         losses = self.backward(step)
         with record_function(SYNC):
@@ -107,12 +108,13 @@ class ModdedTrainer(Trainer):
                 losses.append(torch.stack((nll[:, 0].sum() / MICRO_BATCHES, (nll * weights).sum())))
         return torch.stack(losses).sum(0) / tokens
 
+    @with_kernels
     @torch.no_grad()
     def validate(self, step: int) -> Mapping[str, float]:
         """Uncompiled: it is off the clock, and its graphs would add to the wait at the start."""
         runtime, tokens = self.runtime, self.recipe.val_micro_tokens
         reach = self.model.reach(self._schedule.windows(step), tokens)
-        head = fastest_head(self.model.head, runtime)
+        head = Head(self.model.head, runtime.dtype)
         nats = torch.zeros((), dtype=torch.float64, device=runtime.device)
         for sequence in self._val[runtime.rank :: runtime.ranks]:
             inputs, targets, attend = self._prepare(sequence[None], longest=tokens)

@@ -11,17 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from training_code.engine.runtime import Runtime
+from training_code.ops.cpu import functions, library
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
-Kernel = Literal["causal SDPA", "banded SDPA", "FlexAttention"]
+Kernel = Literal["causal SDPA", "banded SDPA", "FlexAttention", "C++"]
 Mask: TypeAlias = "Tensor | BlockMask | None"
 
 FLEX_BLOCK = 128
 
 
 def choose_kernel(runtime: Runtime, window: int | None, seq_len: int, head_size: int) -> Kernel:
+    if runtime.cpp_kernels:
+        return "C++"
     if window is None:
         return "causal SDPA"
     # Uncompiled, FlexAttention computes every score. On a CPU it has no backward pass.
@@ -31,8 +34,14 @@ def choose_kernel(runtime: Runtime, window: int | None, seq_len: int, head_size:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None = None) -> Tensor:
-    """`mask` comes from `band_mask` or `block_mask`. None is plain causal attention."""
-    if q.device.type == "cpu" and q.dtype != torch.float32:
+    """`mask` comes from `window_mask`. None is plain causal attention."""
+    if mask is None and all(map(library.serves, (q, k, v))):
+        mask = torch.zeros(len(q), q.size(2), dtype=torch.int32)
+    if isinstance(mask, Tensor) and mask.dtype == torch.int32:
+        return functions.Attention.run(
+            q, k, v, mask, q.size(-1) ** -0.5 if scale is None else scale
+        )
+    if q.is_cpu and {q.dtype, k.dtype, v.dtype} != {torch.float32}:
         # torch's bf16 backward pass takes a CPU about three times as long.
         return attend(q.float(), k.float(), v.float(), mask, scale).to(q.dtype)
     if mask is None:
@@ -47,7 +56,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None = No
 
 
 def window_mask(kernel: Kernel, documents: Tensor, window: int) -> Mask:
-    return (block_mask if kernel == "FlexAttention" else band_mask)(documents, window)
+    if kernel == "FlexAttention":
+        return block_mask(documents, window)
+    return (first_keys if kernel == "C++" else band_mask)(documents, window)
+
+
+def first_keys(documents: Tensor, window: int) -> Tensor:
+    """The position of the earliest key that each query sees."""
+    starts = torch.searchsorted(documents, documents)
+    return starts.maximum(torch.arange(documents.size(1)) - window).int()
 
 
 def band_mask(documents: Tensor, window: int) -> Tensor:

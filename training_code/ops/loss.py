@@ -11,6 +11,7 @@ from torch import Tensor
 
 from training_code.engine.runtime import Runtime
 from training_code.ops import LOSS_CHUNK_TOKENS
+from training_code.ops.layers import matmul, matmul_into
 from training_code.ops.softmax import SoftCap, choose_softmax
 
 _CPU_CHUNK_TOKENS = 512
@@ -23,17 +24,17 @@ class Head:
         self.weight, self.dtype, self.grad = weight.detach().to(dtype), dtype, grad
 
     def logits(self, x: Tensor, out: Tensor) -> None:
-        torch.mm(x, self.weight.T, out=out)
+        matmul_into(out, x, self.weight.T)
 
     def backward(self, x: Tensor, slopes: Tensor, row_scale: Tensor) -> Tensor:
         """The gradient of `x`, given that of the logits as `slopes * row_scale`."""
         assert self.grad is not None
         scaled = (x * row_scale).to(self.dtype)
         if self.grad.dtype == self.dtype:
-            self.grad.addmm_(slopes.T, scaled)
+            matmul_into(self.grad, slopes.T, scaled, add=True)
         else:
             self.grad.add_(slopes.T @ scaled)
-        return (slopes @ self.weight) * row_scale
+        return matmul(slopes, self.weight) * row_scale
 
 
 class BiasedHead(Head):

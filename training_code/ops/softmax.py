@@ -8,13 +8,12 @@ is left to the caller, who can do it on the far smaller operands of the matmuls 
 import functools
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from training_code.engine.runtime import Runtime
-from training_code.ops import inductor
+from training_code.ops.cpu import library
 
 _CACHED_ELEMENTS = 2**18
 
@@ -46,7 +45,7 @@ def choose_softmax(runtime: Runtime, cap: SoftCap | None) -> Softmax:
     if runtime.on_gpu:
         return functools.partial(runtime.compile(softmax_slopes_), cap=cap)
     if runtime.cpp_kernels:
-        return functools.partial(_in_cpp, cap=list(map(float, astuple(cap))) if cap else None)
+        return functools.partial(_in_cpp, cap=cap)
     return functools.partial(_in_slices, cap=cap)
 
 
@@ -75,27 +74,8 @@ def _in_slices(logits: Tensor, cap: SoftCap | None) -> tuple[Tensor, Tensor]:
     return torch.cat(tops), torch.cat(totals)
 
 
-@torch.library.custom_op("speedrun::softmax_slopes_", mutates_args=["logits"])
-def _in_cpp(logits: Tensor, cap: list[float] | None) -> tuple[Tensor, Tensor]:
-    """Written out, because Inductor's own CPU code keeps two more copies of the logits.
-
-    It is an operator so that the profiler sees it, and does not take its time for idleness.
-    """
-    assert logits.is_contiguous()
+def _in_cpp(logits: Tensor, cap: SoftCap | None) -> tuple[Tensor, Tensor]:
+    *numbers, algebraic = astuple(cap or SoftCap(0, 1))
     top, total = torch.empty(len(logits), 1), torch.empty(len(logits), 1)
-    soft_cap = SoftCap(cap[0], cap[1], cap[2], bool(cap[3])) if cap else None
-    _build(logits.dtype, soft_cap)(logits, top, total, *logits.shape)
+    library.call("softmax_slopes", logits, top, total, *map(float, numbers), algebraic)
     return top, total
-
-
-@functools.cache
-def _build(dtype: torch.dtype, cap: SoftCap | None) -> Callable[..., None]:
-    logit = {torch.float32: "float", torch.bfloat16: "at::BFloat16"}[dtype]
-    constants = cap or SoftCap(1.0, 1.0)
-    definitions = f"""
-using Logit = {logit};
-constexpr bool kCapped = {int(cap is not None)}, kAlgebraic = {int(constants.algebraic)};
-constexpr float kLimit = {constants.limit}, kScale = {constants.scale}, kShift = {constants.shift};
-"""
-    source = definitions + Path(__file__).with_suffix(".cpp").read_text()
-    return inductor.load_cpp([f"{logit}*", "float*", "float*", "int64_t", "int64_t"], source)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from training_code.engine.runtime import Runtime
+from training_code.ops.layers import row_norms
 
 
 class Gradients:
@@ -79,7 +80,7 @@ class Gradients:
 
     def clip(self, max_norm: float | None) -> Tensor:
         """Returns their norm from before."""
-        rows = torch.cat([buffer.norm(dim=1).float() for buffer in self._buffers])
+        rows = torch.cat([row_norms(buffer) for buffer in self._buffers])
         norm = rows.square().sum().sqrt()
         if max_norm is not None:
             for buffer in self._buffers:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from training_code.engine.runtime import Runtime
+from training_code.ops.layers import row_norms
 from training_code.optim.gradients import grad_of
 from training_code.optim.newton_schulz import Coefficients, gram_newton_schulz, newton_schulz
 from training_code.optim.sharding import all_gather
@@ -99,8 +100,7 @@ class Muon:
 
 def orthogonalize(means: Tensor, dtype: torch.dtype, rule: Rule) -> Tensor:
     """Muon's directions for a batch of Nesterov means, which it overwrites."""
-    # Row by row, because one long sum loses digits on a CPU.
-    norms = means.norm(dim=2, keepdim=True).norm(dim=1, keepdim=True)
+    norms = row_norms(means).norm(dim=1, keepdim=True)
     x = means.div_(norms + rule.eps).to(dtype)
     growth = math.prod(a**2 for a, _, _ in rule.coefficients)
     use_gram = dtype == torch.float32 and growth < _MAX_GRAM_GROWTH and x.size(1) >= 2 * x.size(2)

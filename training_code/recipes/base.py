@@ -56,7 +56,8 @@ class Recipe(Tagged, ABC):
     val_every: int
     """Updates between validations. The first and the last always take place."""
     stop_at_target: bool = False
-    compile: bool = True
+    compile: bool | None = True
+    """None suits a short run: it builds a CPU's kernels, which takes seconds, and nothing else."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the matmuls. `auto` is bfloat16 where the hardware is fast at it."""
     init_from: str | None = None

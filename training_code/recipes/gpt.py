@@ -286,7 +286,7 @@ class GPTRecipe(Recipe):
             train_shards=None,
             val_tokens=size.val_tokens,
             val_every=steps // size.validations,
-            compile=self.compile and scale == "tiny",  # the others end before it has paid
+            compile=self.compile and {"smoke": False, "sprint": None, "tiny": True}[scale],
         )
 
     def _require_multiple(self, name: str, unit: int, because: str, least: int = 1) -> None:

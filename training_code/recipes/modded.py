@@ -39,7 +39,7 @@ _SCALES: dict[Scale, dict[str, Any]] = {
         "val_tokens": SPRINT_VAL_TOKENS,
         "val_every": 25,
         "single_pass": False,
-        "compile": False,  # a CPU compiles only its loss and Adam, which saves less than it takes
+        "compile": None,
     },
     "tiny": {
         "steps": 120,

@@ -1,12 +1,14 @@
 """Facts about the device that a rank runs on, for the record."""
 
 import ctypes
+import math
 import os
 import platform
 import re
 import resource
 import subprocess
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,12 +19,29 @@ if TYPE_CHECKING:
     import torch
 
 _CUDA_TRIES = 6
+BRIEF_SPIN = {"GOMP_SPINCOUNT": "10000"}
+"""A waiting thread sleeps after about 0.2 ms. By default it spins for thirty times as long, and on
+a busy machine keeps the thread that it waits for from the core."""
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def usable_cores(root: Path = Path("/")) -> int:
+    """Those that this process may run on, and that its container's quota pays for."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min([allowed, *map(math.ceil, _cpu_quotas(root))])
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    """In cores, of its control group and those above it, in either version of cgroups."""
+    if not (groups := root / "proc/self/cgroup").exists():
+        return
+    for controllers, group in re.findall(r"^\d+:(.*?):/(.*)", groups.read_text(), re.MULTILINE):
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        for path in (Path(group), *Path(group).parents):
+            folder = root / "sys/fs/cgroup" / controllers / path
+            with suppress(OSError):
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                if quota.isdecimal():  # "max" and -1 mean no limit
+                    yield int(quota) / int(period)
 
 
 def queued_s(pid: int) -> float:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from training_code.engine.runtime import Runtime
 from training_code.ideas.hooks import Hooks, run_module
-from training_code.ladder.model import rotate
-from training_code.ops.attention import attend
+from training_code.ops.attention import attend, choose_kernel
+from training_code.ops.layers import lookup, relu2, rms_norm, rotate
 from training_code.ops.softmax import SoftCap
 from training_code.recipes.track3 import Track3Recipe
 
@@ -22,11 +22,11 @@ class Track3GPT(nn.Module):
 
     rope: Tensor
     cap = SoftCap(15.0, 15.0, algebraic=True)
-    attention = "causal SDPA"
 
     def __init__(self, recipe: Track3Recipe, runtime: Runtime) -> None:
         super().__init__()
         self.hooks = Hooks(recipe)
+        self.attention = choose_kernel(runtime, None, recipe.seq_len, recipe.width // recipe.heads)
         self.embed = nn.Parameter(torch.randn(recipe.vocab, recipe.width).to(runtime.dtype))
         self.embed_norm = Norm(recipe.width)
         self.layers = nn.ModuleList(Layer(recipe, self.hooks) for _ in range(recipe.layers))
@@ -38,11 +38,10 @@ class Track3GPT(nn.Module):
         self._run_layer: Callable[..., Tensor] = runtime.compile(
             Layer.forward, one_graph=not recipe.own_layers
         )
-        self._sparse_lookup = not runtime.on_gpu
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[B, T] tokens to the [B, T, width] states that the head reads."""
-        x = self.embed_norm(F.embedding(tokens, self.embed, sparse=self._sparse_lookup))
+        x = self.embed_norm(lookup(self.embed, tokens))
         rope = self.rope[:, : tokens.size(1)].detach()
         for layer in self.layers:
             x = self._run_layer(layer, x, rope)
@@ -84,7 +83,7 @@ class Layer(nn.Module):
     def _mlp(self, x: Tensor) -> Tensor:
         if self.mlp is not None:
             return run_module(self.mlp, x)
-        out: Tensor = self.down(self.up(x).relu().square())
+        out: Tensor = self.down(relu2(self.up(x)))
         return out
 
 
@@ -109,7 +108,7 @@ class Norm(nn.Module):
 
 
 def _rms(x: Tensor) -> Tensor:
-    return torch.rms_norm(x, x.shape[-1:], eps=2.0**-23)
+    return rms_norm(x, eps=2.0**-23)
 
 
 def _rope_cos_sin(seq_len: int, head_size: int) -> Tensor:

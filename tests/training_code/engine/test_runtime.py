@@ -1,13 +1,12 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
-from tests.support.ladder import CPU, toy
+from tests.support.ladder import CPU, toy, trainer_for
 from training_code.engine import runtime
 from training_code.engine.runtime import Runtime
+from training_code.ops.cpu import library
+
+META = torch.device("meta")
 
 
 @pytest.mark.parametrize(
@@ -32,27 +31,23 @@ def test_gpus_have_fast_bf16_from_ampere_on(capability, fast, monkeypatch):
     assert runtime.has_fast_bfloat16(torch.device("cuda")) == fast
 
 
-@pytest.mark.xdist_group("compiled")
-def test_a_machine_with_a_compiler_compiles():
-    found = Runtime.detect(toy(3, compile=True, precision="float32"), CPU)
+@pytest.mark.parametrize("wanted", [True, None])
+def test_a_machine_with_a_compiler_compiles(wanted):
+    found = Runtime.detect(toy(3, compile=wanted, precision="float32"), CPU)
     assert found.compiled and not found.fallbacks
 
 
-def test_without_a_compiler_it_trains_all_the_same_and_says_so(tmp_path):
-    script = """
-from pathlib import Path
-import sys
-from tests.support.ladder import CPU, Runtime, toy, trainer_for
+def test_a_short_run_does_not_wait_for_a_gpus_compiler():
+    assert not Runtime.detect(toy(3, compile=None, precision="float32"), META).compiled
 
-recipe = toy(6, compile=True, precision="float32")
-runtime = Runtime.detect(recipe, CPU)
-trainer = trainer_for(recipe, Path(sys.argv[1]), runtime)
-assert trainer.update(0)["train_loss"].isfinite()
-print(trainer.choices["graphs"], *runtime.fallbacks)
-"""
-    environment = os.environ | {"CXX": str(tmp_path / "no-compiler")}
-    said = subprocess.check_output(
-        [sys.executable, "-c", script, tmp_path], env=environment, text=True
-    )
-    assert said.startswith("uncompiled torch.compile does not work here")
-    assert "No working C++ compiler" in said
+
+def test_without_a_compiler_it_trains_all_the_same_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    recipe = toy(6, compile=True, precision="float32")
+    found = Runtime.detect(recipe, CPU)
+    trainer = trainer_for(recipe, tmp_path, found)
+    assert trainer.update(0)["train_loss"].isfinite()
+    assert trainer.choices["graphs"] == "uncompiled"
+    (said,) = found.fallbacks
+    assert "no-compiler" in said and "It needs a C++ compiler" in said

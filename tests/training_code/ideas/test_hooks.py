@@ -298,11 +298,8 @@ def test_its_modules_take_the_precision_of_the_built_in_ones(tmp_path):
     assert losses == pytest.approx(train(trainer_for(recipe, tmp_path), range(2)), rel=0.02)
 
 
-@pytest.mark.exhaustive
-def test_its_modules_compile_even_if_not_into_one_graph(tmp_path):
-    recipe = toy(
-        3, layers=1, code=module("mlp", "x * (self.zero + 1) / float(self.zero.new_ones(()))")
-    )
+def test_its_modules_train_alike_among_the_kernels(tmp_path):
+    recipe = toy(3, code=str(EXAMPLES / "smeared_keys.py"), options={"share": 0.5})
     compiled = trainer_for(recipe, tmp_path, Runtime(device=CPU, compiled=True))
     expected = train(trainer_for(recipe, tmp_path), range(2))
     assert train(compiled, range(2)) == pytest.approx(expected, rel=1e-4)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.support.ladder import full, trainer_for
+from tests.support.ladder import full, toy, trainer_for
 from tests.support.meta_gpu import meta_gpu
 from training_code.ops import LOSS_CHUNK_TOKENS
 from training_code.verify.harness import write_dataset
@@ -130,3 +131,14 @@ def test_the_plain_baseline_of_long_sequences_is_one_graph_with_flex_attention()
         model(tokens, tokens).backward()
     (graph,) = gpu.graphs
     assert "flex_attention" in graph.code and model.embed.grad is not None
+
+
+def test_a_sweep_of_the_schedule_compiles_once_as_it_is_priced(tmp_path):
+    recipe = toy(3)
+    rescheduled = replace(recipe, **dict.fromkeys(recipe.schedule_fields, 1))
+    assert rescheduled.shape == recipe.shape
+    with meta_gpu(1) as gpu:
+        build(recipe, gpu, tmp_path).update(0)
+        graphs = len(gpu.graphs)
+        build(rescheduled, gpu, tmp_path).update(0)
+    assert len(gpu.graphs) == graphs > 0

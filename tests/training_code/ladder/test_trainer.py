@@ -121,22 +121,12 @@ def test_a_resumed_trainer_continues_bit_for_bit(step, tmp_path):
     assert same(copy_of(resumed), copy_of(whole))
 
 
-@pytest.mark.xdist_group("compiled")
-def test_a_second_compiled_trainer_compiles_nothing_and_resumes_bit_for_bit(tmp_path):
-    # The sizes of the compiled parity case, whose kernels the cache then holds.
-    sizes = {"heads": 3, "width": 48, "seq_len": 96, "window": 12, "val_tokens": 192}
-    recipe = toy(6, **sizes, rows_per_step=4, micro_batch=2)
-    runtime = Runtime(device=CPU, compiled=True)
-    whole = trainer_for(recipe, tmp_path, runtime)
+def test_the_kernels_resume_bit_for_bit(tmp_path):
+    recipe, runtime = toy(6, micro_batch=2), Runtime(device=CPU, compiled=True)
+    whole, resumed = (trainer_for(recipe, tmp_path, runtime, seed=seed) for seed in (0, 1))
     train(whole, range(2))
-    with torch.compiler.set_stance("fail_on_recompile"):
-        # A sweep is priced as if these compiled nothing.
-        rescheduled = replace(recipe, **dict.fromkeys(recipe.schedule_fields, 1))
-        assert rescheduled.shape == recipe.shape
-        train(trainer_for(rescheduled, tmp_path, runtime, seed=1), [0])
-        resumed = trainer_for(recipe, tmp_path, runtime, seed=2)
-        resumed.load(copy_of(whole))
-        assert train(resumed, range(2, 5)) == train(whole, range(2, 5))
+    resumed.load(copy_of(whole))
+    assert train(resumed, range(2, 5)) == train(whole, range(2, 5))
     assert same(copy_of(resumed), copy_of(whole))
 
 

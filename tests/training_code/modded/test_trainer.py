@@ -50,7 +50,6 @@ def test_train_loss_is_the_next_tokens_loss_alone(tmp_path):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.xdist_group("compiled")
 def test_resuming_before_any_step_is_exact(tmp_path, monkeypatch, compiled):
     """That covers each change of stage, the untie step, a pending gradient and a shard's end."""
     monkeypatch.setattr(cautious_adam, "_CPU_COMPILE_ITEMS", SMALL.padded_vocab * SMALL.width)

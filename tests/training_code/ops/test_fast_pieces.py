@@ -11,8 +11,6 @@ from training_code.ops.attention import block_mask
 from training_code.ops.loss import FusedLoss, Head
 from training_code.ops.softmax import SoftCap, choose_softmax
 
-pytestmark = pytest.mark.xdist_group("compiled")
-
 DTYPES = [torch.float32, torch.bfloat16]
 
 
@@ -44,7 +42,7 @@ def test_the_cpp_softmax_value_by_value_over_several_blocks(cap):
 def test_the_profiler_sees_the_cpp_softmax():
     with torch.profiler.profile() as profile:
         choose_softmax(Runtime(device=CPU, compiled=True), None)(torch.zeros(2, 8))
-    assert "speedrun::softmax_slopes_" in [event.name for event in profile.events()]
+    assert "speedrun::softmax_slopes" in [event.name for event in profile.events()]
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -78,8 +78,8 @@ def test_comments_docstrings_messages_and_line_ends_do_not_count(copy):
     [
         (ADAMW, "amsgrad=False", "amsgrad=True"),
         (SHARDS, "offset=HEADER_BYTES", "offset=1022"),
-        ("ops/softmax.cpp", "Vec(-88)", "Vec(-80)"),
-        ("ops/head_avx2.cpp", "kRows = 6", "kRows = 4"),
+        ("ops/cpu/common.cpp", "x > 80.f", "x > 70.f"),
+        ("ops/cpu/matmul.cpp", "kTileRows = 6", "kTileRows = 4"),
     ],
 )
 def test_a_changed_constant_counts(copy, module, old, new):

@@ -44,7 +44,9 @@ class PlainModdedTrainer(ModdedTrainer):
         if not runtime.on_gpu:
             self._attention = Dense
         self.model.use_sparse_gradients(False)
-        self._compiled_losses = runtime.compile(self._losses)
+        self._compiled_losses = torch.compile(
+            self._losses, fullgraph=True, dynamic=False, disable=not runtime.compiled
+        )
 
     def backward(self, step: int) -> Tensor:
         tokens = self._schedule.micro_tokens(step)

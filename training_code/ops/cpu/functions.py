@@ -1,0 +1,138 @@
+"""The kernels that have a gradient, as autograd functions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from training_code.ops.cpu.library import call
+
+
+class _Function(Function):
+    @classmethod
+    def run(cls, *arguments: Any) -> Tensor:
+        result: Tensor = cls.apply(*arguments)
+        return result
+
+
+def _rows(x: Tensor) -> Tensor:
+    """Kernels take any strides but the last."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+class RmsNorm(_Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        x, ctx.eps = _rows(x), float(eps)
+        ctx.save_for_backward(x)
+        call("rms_norm", x, out := x.new_empty(x.shape, dtype=dtype), ctx.eps)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (x,) = ctx.saved_tensors
+        call("rms_norm_backward", x, _rows(grad), out := x.new_empty(x.shape), ctx.eps)
+        return out, None, None
+
+
+class AddAndNorm(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, branch: Tensor, scale: float, eps: float, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        total, normed = x.new_empty(x.shape), x.new_empty(x.shape, dtype=dtype)
+        ctx.numbers, ctx.branch_dtype = (float(scale), float(eps)), branch.dtype
+        call("add_and_norm", _rows(x), _rows(branch.expand_as(x)), total, normed, *ctx.numbers)
+        ctx.save_for_backward(total)
+        return total, normed
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (total,) = ctx.saved_tensors
+        d_x, d_branch = torch.empty_like(total), torch.empty_like(total, dtype=ctx.branch_dtype)
+        call("add_and_norm_backward", total, *map(_rows, grads), d_x, d_branch, *ctx.numbers)
+        return d_x, d_branch, None, None, None
+
+
+class Lookup(_Function):
+    """It adds straight into the rows of `table.grad` that were used."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, tokens: Tensor) -> Tensor:
+        ctx.table, ctx.ids = table, tokens.long().contiguous().view(-1)
+        return torch.embedding(table, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        call("add_rows", ctx.table.grad, ctx.ids, _rows(grad.flatten(0, -2)))
+        return None, None
+
+
+class Rotate(_Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rope: Tensor) -> Tensor:
+        ctx.tables = rope[:, None].expand(2, *x.shape[:-1], -1).unbind()
+        call("rotate", _rows(x), *ctx.tables, out := x.new_empty(x.shape), 1.0)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        call("rotate", _rows(grad), *ctx.tables, out := grad.new_empty(grad.shape), -1.0)
+        return out, None
+
+
+class Relu2(_Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        call("relu2", _rows(x), out := x.new_empty(x.shape))
+        ctx.save_for_backward(out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        call("relu2_backward", *ctx.saved_tensors, _rows(grad), out := grad.new_empty(grad.shape))
+        return out
+
+
+class Attention(_Function):
+    """`first` is [B, T] in int32: the earliest key that each query sees."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, first: Tensor, scale: float) -> Tensor:
+        q, k, v, ctx.scale = _rows(q), _rows(k), _rows(v), float(scale)
+        out, log_totals = _by_token(v), q.new_empty(q.shape[:-1], dtype=torch.float32)
+        call("attention", q, k, v, first, out, log_totals, ctx.scale)
+        ctx.save_for_backward(q, k, v, first, log_totals)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        grads = [_by_token(x) for x in saved[:3]]
+        call("attention_backward", *saved, _rows(grad), *grads, ctx.scale)
+        return *grads, None, None
+
+
+def _by_token(like: Tensor) -> Tensor:
+    """[B, heads, T, head size], stored as the matmuls around attention read it."""
+    return torch.empty_permuted(like.shape, (0, 2, 1, 3), dtype=like.dtype)
+
+
+class Matmul(_Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        call("matmul", a, b, out := a.new_empty(*a.shape[:-1], b.size(-1)), False)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        a, b = ctx.saved_tensors
+        d_a, d_b = a.new_empty(a.shape), torch.empty_like(b)
+        call("matmul", grad, b.mT, d_a, False)
+        if d_b.stride(-1) == 1:
+            call("matmul", a.mT, grad, d_b, False)
+        else:
+            call("matmul", grad.mT, a, d_b.mT, False)
+        return d_a, d_b
