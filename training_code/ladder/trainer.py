@@ -29,7 +29,7 @@ from training_code.optim.gradients import Gradients
 from training_code.optim.muon import Muon, ladder_rule
 from training_code.recipes.gpt import GPTRecipe, largest_divisor
 from training_code.recipes.ladder import LadderRecipe
-from training_code.runs.trace_format import BACKWARD, DATA, FORWARD, OPTIMIZER, SYNC
+from training_code.runs.trace_format import BACKWARD, DATA, FORWARD, HEAD, OPTIMIZER, SYNC
 
 
 class GPTTrainer(Trainer):
@@ -124,11 +124,11 @@ class GPTTrainer(Trainer):
         """Add a micro-batch's part of the gradient, and return its summed loss."""
         with record_function(FORWARD):
             hidden, targets = self._forward(batch)
-        with record_function(BACKWARD):
+        with record_function(HEAD):
             weights = torch.full_like(targets, self.recipe.token_weight, dtype=torch.float32)
             nll, d_hidden = self._loss.with_gradients(hidden.detach(), head, targets, weights)
-            with self._gradients.reducing() if last else nullcontext():
-                hidden.backward(d_hidden)
+        with record_function(BACKWARD), self._gradients.reducing() if last else nullcontext():
+            hidden.backward(d_hidden)
         return nll.sum()
 
     @with_kernels
