@@ -19,6 +19,7 @@ from modal_resources.runner import Runner
 from modal_resources.settings import Settings
 from speedrun_assets.cli import output
 from speedrun_assets.cli.options import JsonOption, TargetOption
+from speedrun_assets.instance import StorageError, dagster_folder, require_usable
 from training_code.errors import SpeedrunError, UnavailableError
 from training_code.runs import layout
 
@@ -48,10 +49,10 @@ def doctor(
 ) -> None:
     """Check this machine and the Modal account. Only --cloud and --gpu spend money."""
     settings = Settings.from_env(target=target)
-    hardware = _one(gpu) if gpu else None
+    home, hardware = settings.home_path, _one(gpu) if gpu else None
     modal = Runner(replace(settings, target="modal"))
     account = _account(modal, required=cloud or bool(gpu) or settings.target == "modal")
-    diagnoses = [_disk(settings.home_path), _compiler(), *_local_gpus(), *account]
+    diagnoses = [_disk(home), _history(home), _compiler(), *_local_gpus(), *account]
     _print(diagnoses, as_json)
     if cloud and not _failed(diagnoses):
         diagnoses = _cloud(as_json)
@@ -82,6 +83,14 @@ def _disk(home: Path) -> Diagnosis:
         return Diagnosis("disk", "ok", detail)
     status: Literal["failed", "warning"] = "failed" if free_gib < CRAMPED_GIB else "warning"
     return Diagnosis("disk", status, detail, "speedrun prune")
+
+
+def _history(home: Path) -> Diagnosis:
+    try:
+        require_usable(folder := dagster_folder(home), thorough=True)
+    except StorageError as error:
+        return Diagnosis("history", "failed", error.finding, error.mend)
+    return Diagnosis("history", "ok", f"Dagster can keep it in {folder}.")
 
 
 def _compiler() -> Diagnosis:

@@ -1,6 +1,8 @@
 """`speedrun ls`, `attach`, `cancel` and `prune`: the runs that exist."""
 
 import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from typing import Annotated, Any
 
@@ -11,14 +13,15 @@ from modal_resources import dispatch
 from modal_resources.pruning import Pruner
 from modal_resources.runner import Runner
 from modal_resources.runs import Run
-from speedrun_assets.catalog import Catalog
+from speedrun_assets.catalog import JOBS, Catalog
 from speedrun_assets.cli import output
 from speedrun_assets.cli.options import JsonOption, TargetOption, open_runner
 from speedrun_assets.cli.terminal import Terminal
+from speedrun_assets.instance import DATABASES, opened, own_folder
 from speedrun_assets.listing import known_trainables, listing
 from speedrun_assets.names import expand
 from speedrun_assets.reports.captions import caption
-from training_code.errors import SpeedrunError
+from training_code.errors import SpeedrunError, explain
 from training_code.runs.layout import RunId
 
 RunArgument = Annotated[
@@ -77,7 +80,9 @@ def _row(figures: dict[str, Any]) -> list[Any]:
 def attach(name: RunArgument = None, target: TargetOption = None) -> None:
     """Watch a running job, whatever settings started it. Ctrl-C leaves it running."""
     runner = open_runner(target)
-    run, *_ = _running([name] if name else [], runner)
+    live = dispatch.live_runs(runner.backend)
+    named = filter(_chosen([name] if name else [], live, runner), live)
+    run = max((run.id for run in named), key=lambda run: _last_at_work(run, runner))
     with closing(Terminal(as_json=False)) as terminal:
         dispatch.watch(runner.backend, run, terminal)
     output.print_text(f"{run} has finished. Materialize it to record it in Dagster.")
@@ -95,21 +100,26 @@ def cancel(
     """Stop jobs of yours. A recipe saves a checkpoint, and resumes when it is materialized."""
     runner = open_runner(target)
     owner = None if everybodys else runner.settings.chosen_owner
-    for run in _running(names or [], runner, owner):
-        if not runner.backend.is_live(run):  # it shared a job with one before it
-            continue
-        output.say(f"Stopping {run}.")
-        runner.backend.cancel(run)
-        if as_json:
-            step = runner.runs.checkpoint_step(run)
-            output.print_json({"asset": run.asset, "fingerprint": run.fingerprint, "steps": step})
-        else:
-            output.print_text(f"Stopped. Materializing it again {runner.runs.outlook(run)}.")
+    live = dispatch.live_runs(runner.backend)
+    covers = _chosen(names or [], live, runner, owner)
+    while named := _in_order(filter(covers, live), runner):
+        for run in filter(runner.backend.is_live, named):  # it may share a job with one before it
+            output.say(f"Stopping {run}.")
+            runner.backend.cancel(run)
+            if as_json:
+                step = runner.runs.checkpoint_step(run)
+                figures = {"asset": run.asset, "fingerprint": run.fingerprint, "steps": step}
+                output.print_json(figures)
+            else:
+                output.print_text(f"Stopped. Materializing it again {runner.runs.outlook(run)}.")
+        live = dispatch.live_runs(runner.backend)  # another may have been launched meanwhile
 
 
-def _running(names: list[str], runner: Runner, owner: str | None = None) -> list[RunId]:
-    """The live runs that `names` cover. Of a job's runs, the one that has begun comes first."""
-    live, target = dispatch.live_runs(runner.backend), runner.settings.target
+def _chosen(
+    names: list[str], live: list[Run], runner: Runner, owner: str | None = None
+) -> Callable[[Run], bool]:
+    """Tells the runs that `names` cover, of which at least one is live."""
+    target = runner.settings.target
     covered = {name for name in names if any(name in _names_of(run) for run in live)}
     others = f" These are: {_a_few(live)}." if live else ""
     hint = " For a cloud job, add --target modal." * (target == "local")
@@ -127,8 +137,23 @@ def _running(names: list[str], runner: Runner, owner: str | None = None) -> list
         raise SpeedrunError(f"{theirs}, and you are {owner}. To stop it anyway, add --all.")
     if not names and len({runner.backend.job_of(run.id) for run in ours}) > 1:
         raise SpeedrunError(f"Several jobs are running. Name one: {_a_few(ours)}.")
-    ids = [run.id for run in ours]
-    return sorted(ids, key=lambda run: -len(runner.runs.ledger(run).attempts))
+    covered = covered or {str(run.id) for run in ours}
+    return lambda run: bool(covered & _names_of(run)) and (not owner or run.belongs_to(owner))
+
+
+def _in_order(runs: Iterable[Run], runner: Runner) -> list[RunId]:
+    """Waiting jobs first, or each would start as the one before it stops.
+
+    Of a job's runs, the one at work comes first.
+    """
+    jobs = defaultdict(list)
+    for run in sorted((run.id for run in runs), key=lambda run: -_last_at_work(run, runner)):
+        jobs[runner.backend.job_of(run)].append(run)
+    return [run for job in reversed(jobs.values()) for run in job]
+
+
+def _last_at_work(run: RunId, runner: Runner) -> float:
+    return max((attempt.seen_at for attempt in runner.runs.ledger(run).attempts), default=0)
 
 
 def _names_of(run: Run) -> set[str | None]:
@@ -151,22 +176,49 @@ def prune(
     target: TargetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Free the space of your old checkpoints, caches and uploads. Results and weights stay."""
+    """Free the space of old checkpoints, corpora, caches and history. Results and weights stay."""
     runner = open_runner(target)
     owner = None if everybodys else runner.settings.chosen_owner
     pruner = Pruner(backend=runner.backend, runs=runner.runs, owner=owner, interrupted=interrupted)
-    found = pruner.find()
+    found, history = pruner.find(), _old_history(runner)
     rows = [(runner.store.locate(item.path), item.size, item.reason) for item in found]
+    if history:
+        reason = f"{len(history)} of the runs in Dagster's history"
+        rows.append((str(own_folder(runner.settings.home_path)), sum(history.values()), reason))
     if as_json:
         for row in rows:
             output.print_json(dict(zip(("path", "bytes", "reason"), row, strict=True)))
     elif rows:
         output.print_table(("size", "what", "path"), [(decimal(s), r, p) for p, s, r in rows])
-    if not found:
+    if not rows:
         output.say("There is nothing to prune.")
-    if dry_run or not found:
+    if dry_run or not rows:
         return
     if not yes and not sys.stdin.isatty():
         raise SpeedrunError("Nothing was deleted, since there is no terminal to ask in. Add --yes.")
-    if yes or typer.confirm(f"Delete {decimal(sum(item.size for item in found))}?", err=True):
-        output.say(f"Freed {decimal(pruner.remove(found))}.")
+    if yes or typer.confirm(f"Delete {decimal(sum(size for _, size, _ in rows))}?", err=True):
+        freed = pruner.remove(found)  # first, since a database needs room even to shrink
+        if history:
+            from speedrun_assets.history import delete
+
+            with opened(own_folder(runner.settings.home_path)) as instance:
+                delete(instance, history)
+        output.say(f"Freed {decimal(freed + sum(history.values()))}.")
+
+
+def _old_history(runner: Runner) -> dict[str, int]:
+    """Only in the home: a `DAGSTER_HOME` of the user's own is theirs to tend."""
+    folder = own_folder(runner.settings.home_path)
+    if runner.settings.target != "local" or not (folder / DATABASES[0]).exists():
+        return {}
+    from speedrun_assets.history import superseded  # Dagster is slow to import
+
+    ours = {*JOBS, *(run.asset for run in runner.runs.ids())}
+    with suppress(SpeedrunError):
+        ours.update(Catalog.load().names)
+    try:
+        with opened(folder) as instance:
+            return superseded(instance, ours)
+    except (SpeedrunError, OSError) as error:
+        output.say(f"Dagster's history is left out this time. {explain(error)}", warning=True)
+        return {}
