@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from operator import attrgetter
 
 from modal_resources.backend import Backend, Launch
@@ -10,6 +11,7 @@ from modal_resources.reporting import Reporter
 from modal_resources.runs import Run, Runs
 from training_code.errors import SpeedrunError
 from training_code.runs import layout
+from training_code.runs.events import MEASUREMENTS
 from training_code.runs.jobs import Job
 from training_code.runs.layout import RunId
 from training_code.runs.results import Ending
@@ -81,7 +83,8 @@ def see_through(
 
     With `carry_on`, one that diverged or ran out of memory needs none.
     """
-    run, ours = runs[0], False
+    run, ours, history = runs[0], False, Runs(backend.store)
+    told = {each: len(history.events(each)) for each in runs} if launch else {}
     try:
         if launch and usd_per_s:
             reporter.say("Submitting to Modal. A new image takes a few minutes to build.")
@@ -92,7 +95,7 @@ def see_through(
             reporter.say(f"The job's page: {link}")
         for run in runs:
             try:
-                watch(backend, run, reporter)
+                watch(backend, run, reporter, told[run] if ours else None)
             except NoResultError as error:
                 if not (carry_on and error.ending.cause):
                     raise
@@ -110,11 +113,20 @@ def see_through(
         raise
 
 
-def watch(backend: Backend, run: RunId, reporter: Reporter) -> None:
-    """Until its job ends. Raises with the job's own account of why it left no result."""
-    for batch in backend.follow(run):
-        for event in batch:
-            reporter.event(run, event)
+def watch(backend: Backend, run: RunId, reporter: Reporter, since: int | None = None) -> None:
+    """Until its job ends. Raises with the job's own account of why it left no result.
+
+    Events are reported from number `since`, or else from the start of the latest attempt.
+    """
+    if since is None:
+        starts = (e.seq for e in Runs(backend.store).events(run) if e.kind == "start")
+        since = max(starts, default=0)
+    started = False  # the measurements before that are taken over from another run
+    for event in chain.from_iterable(backend.follow(run)):
+        if not 0 <= event.seq < since:
+            started |= event.kind == "start"
+            if started or event.kind not in MEASUREMENTS:
+                reporter.event(run, event)
     require_result(backend, run)
 
 

@@ -19,6 +19,7 @@ from modal_resources.planning.month import Month
 from modal_resources.planning.parents import Parent
 from modal_resources.planning.planner import Planner
 from modal_resources.planning.request import (
+    NO_SOURCE,
     RunRequest,
     environment_for,
     share_a_machine,
@@ -37,7 +38,7 @@ from training_code.recipes.gpt import GPTRecipe
 from training_code.runs import codec
 from training_code.runs.files import publish, short_hash
 from training_code.runs.fingerprint import code_of, read_code
-from training_code.runs.jobs import Job, Origin, TraceJob, TrainJob
+from training_code.runs.jobs import NO_DATA, Job, Origin, TraceJob, TrainJob
 from training_code.runs.layout import RunId
 from training_code.runs.remarks import FEW_PASSES, remarks
 from training_code.runs.results import TrainResult
@@ -179,7 +180,8 @@ class Runner:
         prepare, jobs = functools.cache(self.backend.prepare), []
         origins: dict[str | None, Origin | None] = {None: None}
         for request, decision in ((plan.request, plan.decision) for plan in plans):
-            data = prepare(request.source, request.work.need(), reporter.progress)
+            source, need = request.source, request.work.need()
+            data = NO_DATA if source == NO_SOURCE else prepare(source, need, reporter.progress)
             if (name := getattr(request.work, "init_from", None)) not in origins:
                 origins[name] = self._origin(request)
             jobs.append(

@@ -88,7 +88,9 @@ class Settings:
         None, "Type and count per node, such as H100:8. Or cheapest, or fastest."
     )
     procs: int | None = _setting(None, "Ranks on each node.", least=1, most=MAX_PROCS)
-    nodes: int = _setting(1, "Machines. Locally, groups of processes.", least=1, most=MAX_NODES)
+    nodes: int | None = _setting(
+        None, "Machines, or locally groups of processes. Default: 1.", least=1, most=MAX_NODES
+    )
     launcher: Launcher = _setting("torchrun", "What starts the ranks: torchrun or ray.")
     ray_dashboard: bool = _setting(
         False, "Give Ray's dashboard a public address. Its token lets anyone run code."

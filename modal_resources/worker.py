@@ -5,7 +5,7 @@ from types import TracebackType
 from typing import Self
 
 from modal_resources.planning.budget import Plan
-from modal_resources.planning.request import RunRequest
+from modal_resources.planning.request import NO_SOURCE, RunRequest
 from modal_resources.reporting import Reporter
 from modal_resources.runner import Runner
 from training_code.runs.codec import encode
@@ -31,6 +31,8 @@ class WarmWorker:
 
     def provide(self, request: RunRequest) -> None:
         """Prepare data. A container sees only what was there when it started."""
+        if request.source == NO_SOURCE:
+            return
         need, progress = request.work.need(), self._reporter.progress
         self._data |= self._runner.backend.prepare(request.source, need, progress).hashes.keys()
 

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import signal
 import traceback
 from collections.abc import Iterable
 
@@ -48,6 +49,11 @@ def unknown(what: str, name: str, known: Iterable[str], listed: int = 40) -> Spe
         near = difflib.get_close_matches(name.lower(), names, n=4, cutoff=0)
         choices = f"The nearest of {len(names)} are: {', '.join(names[key] for key in near)}."
     return SpeedrunError(f"Unknown {what} {name!r}.{hint} {choices}")
+
+
+def killed_by(number: int) -> str:
+    names = {known.value: known.name for known in signal.Signals}
+    return f"was killed by {names.get(number, f'signal {number}')}"
 
 
 def explain(error: BaseException) -> str:

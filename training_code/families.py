@@ -3,7 +3,8 @@
 import copy
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,13 @@ class Trainer(ABC):
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Take the model's weights alone, and bring any master copies in line."""
         self.model.load_state_dict(weights)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Whatever is trained inside is undone afterwards. Collective."""
+        before = self.state().on_host()
+        yield
+        self.load(before)
 
     def warm_up(self) -> None:
         """Compile every graph, off the clock. The loop restores the state afterwards."""

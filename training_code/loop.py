@@ -43,9 +43,8 @@ def warm_up(trainer: Trainer) -> None:
     Even uncompiled, a process's first update is several times slower than the rest, which would
     count against whichever run comes first in a comparison.
     """
-    before = trainer.state().on_host()
-    trainer.warm_up()
-    trainer.load(before)
+    with trainer.unchanged():
+        trainer.warm_up()
 
 
 def _starting_weights(origin: Origin, home: Path, trainer: Trainer) -> dict[str, Tensor]:

@@ -38,6 +38,7 @@ _PASSING = (
     TimeoutError,
     socket.gaierror,
 )
+_PROXY_EXTRA = "modal[api-proxy-support]"
 _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 # These share their classes with errors of the other kind, so only the text tells.
 _PASSING_TEXT = re.compile(r"failed with status \d{3}|external shut-down")
@@ -67,6 +68,11 @@ def translated() -> Iterator[None]:
                 f"Modal is not answering ({str(error).rstrip('.') or type(error).__name__}). Check "
                 "the network and run the same command. A job that has started is not affected."
             ) from error
+        if isinstance(error, ImportError) and _PROXY_EXTRA in str(error):
+            raise SpeedrunError(  # without the SDK's text, which shows the proxy's password
+                "A proxy is set, and Modal's client needs more packages to use one. Run `pip "
+                f"install '{_PROXY_EXTRA}'`, or set MODAL_DISABLE_API_PROXY=1 to go around it."
+            ) from None
         if isinstance(error, exception.Error):
             raise SpeedrunError(_refusal(error)) from error
         raise

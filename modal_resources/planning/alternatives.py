@@ -76,7 +76,7 @@ def alternatives(settings: Settings, plan: Callable[[str], Sequence[Plan]]) -> l
 def _machines(settings: Settings) -> Iterator[str]:
     # The T4 lacks bf16, so its peak says little about these recipes.
     for gpu in (gpu for gpu in GPUS.values() if not gpu.billed_as and gpu.name != "T4"):
-        counts = [gpu.per_node] if settings.nodes > 1 else _COUNTS
+        counts = [gpu.per_node] if (settings.nodes or 1) > 1 else _COUNTS
         for count in [settings.procs] if settings.procs else counts:
             if 0 < count <= gpu.per_node:
                 yield f"{gpu.name}:{count}"

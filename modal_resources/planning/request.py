@@ -26,10 +26,12 @@ from training_code.recipes.script import Script
 from training_code.runs.codec import encode
 from training_code.runs.files import short_hash
 from training_code.runs.fingerprint import code_of, identifying_fields, torch_version
-from training_code.runs.jobs import Job, Origin, ScriptJob, TrainJob
+from training_code.runs.jobs import NO_DATA, Job, Origin, ScriptJob, TrainJob
 from training_code.runs.layout import RunId
 
 Trainable = Experiment | Script
+
+NO_SOURCE = Source(type="none", name=NO_DATA.name, version=NO_DATA.version, folder=NO_DATA.folder)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +138,16 @@ class RunRequest:
             "part_of": self.part_of,
         }
         if isinstance(work := self.work, Script):
-            own = ("script", "files", "args", "env", "secrets", "val_tokens")
+            own = (
+                "script",
+                "files",
+                "args",
+                "env",
+                "secrets",
+                "val_tokens",
+                "reports_loss",
+                "ray_job",
+            )
             return ScriptJob(**common, **{name: getattr(work, name) for name in own})
         common |= {"checkpoint_every": settings.checkpoint_every, "continues": continues}
         return TrainJob(
@@ -222,6 +233,8 @@ def name_data(settings: Settings, *, pairs: bool) -> Source:
 
 
 def source_for(work: Recipe | Script, settings: Settings) -> Source:
+    if isinstance(work, Script) and not work.train_shards:
+        return NO_SOURCE
     source = name_data(settings, pairs=isinstance(work, PairsRecipe))
     return sources.narrowed(source, work.need(), settings.data_path)
 
@@ -231,7 +244,14 @@ def code_version_of(work: Recipe | Script) -> str:
         return code_of(work.kind).version
     parts = [work.script, work.files, work.args, work.packages, work.dockerfile, work.train_shards]
     # What came later counts only once it is set, so that adding it moved no run.
-    return short_hash([*parts, *filter(None, (work.env, work.index_urls, work.cuda))])
+    later = (
+        work.env,
+        work.index_urls,
+        work.cuda,
+        "no loss" * (not work.reports_loss),
+        "ray-job" * work.ray_job,
+    )
+    return short_hash([*parts, *filter(None, later)])
 
 
 def environment_for(work: Recipe | Script, settings: Settings) -> Environment:
@@ -263,6 +283,8 @@ def share_a_machine(series: Sequence[RunRequest]) -> tuple[Environment, dict[str
             f"{names} need one machine, but ask for {' and '.join(machines)}. "
             "Choose one with --gpu or --procs."
         )
+    if len({request.hardware.launcher for request in series}) > 1:
+        raise SpeedrunError(f"{names} need one launcher, and one is a Ray job. Add --launcher ray.")
     if any(other.dockerfile != first.dockerfile for other in wanted.values()):
         raise SpeedrunError(
             f"{names} cannot share a machine, because they do not have the same Dockerfile. "
@@ -306,7 +328,10 @@ def _fitted(
 ) -> tuple[Recipe | Script, Hardware, list[str]]:
     """On the best hardware that it fits, with the reason why not on any better."""
     gpu, procs = parse_gpu(settings.gpu, settings.procs) if settings.gpu else (None, settings.procs)
-    shape, notes = (settings.nodes, settings.launcher), list[str]()
+    nodes, launcher, notes = settings.nodes or 1, settings.launcher, list[str]()
+    if isinstance(work, Script):
+        nodes, launcher = settings.nodes or work.nodes or 1, "ray" if work.ray_job else launcher
+    shape = nodes, launcher
     if settings.target == "local":
         cpu_ranks = 1 if isinstance(work, Script) else work.default_cpu_ranks
         choices, notes = on_this_machine(gpu, procs, *shape, cpu_ranks)
@@ -319,7 +344,7 @@ def _fitted(
             else work.default_gpu
         )
         gpu, count = parse_gpu(usual)
-        choices = [on_modal(gpu, procs or count or 1, *shape)]
+        choices = [on_modal(gpu, procs or count or (gpu.per_node if nodes > 1 else 1), *shape)]
     if isinstance(work, Script):
         return work, choices[0], notes
     for hardware in choices[:-1]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from training_code.engine.failures import LAUNCHER
-from training_code.errors import DIVERGED
+from training_code.errors import DIVERGED, killed_by
 from training_code.runs import layout
 from training_code.runs.results import Ending
 
@@ -19,7 +19,7 @@ _LOST_CONNECTION = re.compile(
     re.IGNORECASE,
 )
 # The other signals are a crash, which would happen again.
-_FROM_OUTSIDE = re.compile(r"was killed by SIG(KILL|TERM|HUP|INT)\.")
+_FROM_OUTSIDE = re.compile(r"was killed by SIG(KILL|TERM|HUP|INT)\b")
 # Not SIGKILL, which may as well be a user's.
 _OUT_OF_MEMORY = re.compile(r"MemoryError|CUDA error: out of memory|can't allocate memory")
 
@@ -75,9 +75,8 @@ def _explain(who: str, failure: str | int, last_line: str) -> tuple[Priority, st
         return Priority.BYSTANDER if _LOST_CONNECTION.search(failure) else Priority.RAISED, failure
     if failure < 0:
         number = -failure
-        name = {known.value: known.name for known in signal.Signals}.get(number, f"signal {number}")
         hint = " The system does that when memory runs out." if number == signal.SIGKILL else ""
-        return _SIGNAL_PRIORITIES.get(number, Priority.KILLED), f"{who} was killed by {name}.{hint}"
+        return _SIGNAL_PRIORITIES.get(number, Priority.KILLED), f"{who} {killed_by(number)}.{hint}"
     if who == LAUNCHER:
         return Priority.LAUNCHER_FAILED, f"{who} failed: {last_line or 'it printed nothing.'}"
     return Priority.EXITED, f"{who} exited with status {failure}. See the run's {layout.OUTPUT}."

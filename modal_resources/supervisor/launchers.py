@@ -21,8 +21,10 @@ from modal_resources.hardware.choose import Hardware
 from modal_resources.supervisor.node import Node
 from training_code.engine import failures, job_queue
 from training_code.runs import telemetry
+from training_code.runs.jobs import ScriptJob
 from training_code.runs.layout import RunId
 from training_code.runs.machine import BRIEF_SPIN, usable_cores
+from training_code.scripts.environment import inherited as for_scripts
 
 RAY_DASHBOARD_PORT = 8265
 """On node 0, when the launch asks for the dashboard."""
@@ -59,13 +61,24 @@ def python_for(launch: Launch, run: RunId) -> Path:
 
 
 def command(
-    launch: Launch, node: Node, rendezvous: Rendezvous, specs: Sequence[Path], python: Path
+    launch: Launch,
+    node: Node,
+    rendezvous: Rendezvous,
+    specs: Sequence[Path],
+    python: Path,
+    script: ScriptJob | None = None,
 ) -> list[str]:
+    hardware, offer = launch.hardware, []
+    nodes, procs, meeting = hardware.nodes, hardware.procs, node.addresses[0]
+    if script and script.ray_job:  # one rank submits it, and Ray shares out the machines
+        cores = max(1, usable_cores() // (nodes if node.on_loopback else 1))
+        offer = [f"--cores={cores}", f"--gpus={procs * hardware.on_gpu}"]
+        nodes, procs, meeting = 1, 1, "127.0.0.1"
     torchrun = [
         *(str(python), "-m", "training_code.engine.torchrun"),
-        f"--nnodes={launch.hardware.nodes}",
-        f"--nproc-per-node={launch.hardware.procs}",
-        f"--master-addr={node.addresses[0]}",
+        f"--nnodes={nodes}",
+        f"--nproc-per-node={procs}",
+        f"--master-addr={meeting}",
         f"--master-port={rendezvous.torchrun_port}",
         "--log-dir=torchrun",
         *("-m", "training_code", *map(str, specs)),
@@ -73,7 +86,8 @@ def command(
     if launch.hardware.launcher == "torchrun":
         return torchrun
     return [
-        *(sys.executable, "-m", "modal_resources.supervisor.ray_node"),
+        *(str(python) if offer else sys.executable, "-m", "modal_resources.supervisor.ray_node"),
+        *offer,
         f"--rank={node.rank}",
         f"--port={rendezvous.ray_port}",
         f"--raylet-port={rendezvous.raylet_port}",
@@ -84,7 +98,13 @@ def command(
 
 
 def environment(
-    hardware: Hardware, node: Node, rendezvous: Rendezvous, cache: Path, scratch: Path, python: Path
+    hardware: Hardware,
+    node: Node,
+    rendezvous: Rendezvous,
+    cache: Path,
+    scratch: Path,
+    python: Path,
+    script: ScriptJob | None = None,
 ) -> dict[str, str]:
     """This process's environment, with defaults for what the user has not set."""
     ranks_here = hardware.ranks if node.on_loopback else hardware.procs
@@ -96,6 +116,8 @@ def environment(
         _INDUCTOR_CACHE: str(cache / "inductor"),
         "TRITON_CACHE_DIR": str(cache / "triton"),
     }
+    if not script:  # the record changes its sizes as it goes, which would fragment a GPU's memory
+        defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     if interface := _interface_of(node.addresses[node.rank]):
         # Otherwise gloo listens wherever the host's name resolves to, which peers may not reach.
         defaults["GLOO_SOCKET_IFNAME"] = interface
@@ -113,7 +135,11 @@ def environment(
         required |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": rendezvous.ray_token}
     if own_gpus := hardware.uuids[node.rank * hardware.procs :][: hardware.procs]:
         required["CUDA_VISIBLE_DEVICES"] = ",".join(own_gpus)
-    inherited = {name: value for name, value in os.environ.items() if name != "LOCAL_RANK"}
+    # A Ray job's tasks get the environment of their nodes.
+    inherited = for_scripts(script.secrets) if script and script.ray_job else dict(os.environ)
+    inherited.pop("LOCAL_RANK", None)
+    if "PYTORCH_CUDA_ALLOC_CONF" in inherited:  # its older name
+        defaults.pop("PYTORCH_ALLOC_CONF", None)
     variables = defaults | inherited | required
     variables[_INDUCTOR_CACHE] = _without_spaces(variables[_INDUCTOR_CACHE], scratch / "inductor")
     return variables

@@ -26,7 +26,7 @@ from training_code.data.guard import DataChangedError, DataGuard
 from training_code.engine import failures, job_queue
 from training_code.errors import SpeedrunError, explain
 from training_code.runs import codec, layout
-from training_code.runs.jobs import Job, ScriptJob
+from training_code.runs.jobs import NO_DATA, Job, ScriptJob
 from training_code.runs.layout import RunId
 from training_code.runs.results import Ending
 
@@ -103,11 +103,23 @@ class _Supervisor:
         with tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True) as name:
             scratch = Path(name)
             python = launchers.python_for(self.launch, stage.runs[0])
+            first = next(
+                (job for job in self.launch.jobs if job.run == stage.runs[0]), self.launch.jobs[0]
+            )
+            script = first if isinstance(first, ScriptJob) else None
             self.runs = [] if self.launch.worker else list(stage.runs)
             specs = [self.home / run.path / layout.JOB for run in self.runs]
-            command = launchers.command(self.launch, self.node, stage.rendezvous, specs, python)
+            command = launchers.command(
+                self.launch, self.node, stage.rendezvous, specs, python, script
+            )
             variables = launchers.environment(
-                self.launch.hardware, self.node, stage.rendezvous, self.cache, scratch, python
+                self.launch.hardware,
+                self.node,
+                stage.rendezvous,
+                self.cache,
+                scratch,
+                python,
+                script,
             )
             with closing(ProcessTree(command, variables, scratch)) as tree:
                 self.watch(stage, tree, scratch)
@@ -277,7 +289,8 @@ def _failures(tree: ProcessTree, scratch: Path) -> dict[str, str | int]:
 def _changed_data(job: Job, home: Path) -> Ending | None:
     """It can break a rank before the rank looks: a shard that is cut short gives SIGBUS."""
     try:
-        DataGuard(job.data, home)
+        if job.data != NO_DATA:
+            DataGuard(job.data, home)
     except SpeedrunError as error:
         if isinstance(error, DataChangedError):
             return Ending("failed", str(error))

@@ -3,13 +3,12 @@
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import ray
 
-from modal_resources.supervisor.ray_node import START_S
+from modal_resources.supervisor.ray_node import await_nodes
 from training_code.engine import failures
 
 
@@ -33,11 +32,7 @@ def record_failure(torchrun: subprocess.Popen[str]) -> None:
 
 def main(nodes: int, command: list[str]) -> int:
     ray.init()
-    deadline = time.monotonic() + START_S
-    while (joined := len(ray.nodes())) < nodes:
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"Only {joined} of {nodes} nodes joined the Ray cluster.")
-        time.sleep(0.1)
+    await_nodes(nodes)
 
     task: Any = ray.remote(num_cpus=0, max_retries=0)(run)
     streams = [task.options(resources={f"node-{n}": 1}).remote(n, command) for n in range(nodes)]

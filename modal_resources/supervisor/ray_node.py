@@ -1,8 +1,8 @@
 """One node of a Ray cluster that lasts for one stage.
 
-Node 0 starts the head, submits `ray_driver` as a job and prints its log. The others join as
-workers. The supervisor ends them all, so nothing here runs `ray stop`, which would also end the
-user's other clusters.
+Node 0 starts the head, submits `ray_driver` as a job and prints its log. For a script that is
+itself a Ray job, it runs the command that submits that. The others join as workers. The supervisor
+ends them all, so nothing here runs `ray stop`, which would also end the user's other clusters.
 """
 
 import argparse
@@ -17,9 +17,11 @@ import time
 from pathlib import Path
 
 from modal_resources.supervisor.launchers import RAY_DASHBOARD_PORT, free_ports
+from training_code.scripts import ray_job
+from training_code.scripts.ray_job import START_S
 
-START_S = 300.0
-_OBJECT_STORE_BYTES = 100 * 2**20  # only log lines pass through it
+# torchrun shares out the cores and the GPUs, and only log lines pass through the store.
+_FOR_TORCHRUN = ("--num-cpus=0", "--num-gpus=0", f"--object-store-memory={100 * 2**20}")
 
 
 def start_ray(rank: int, address: str, raylet_port: int, *options: str) -> subprocess.Popen[bytes]:
@@ -29,8 +31,6 @@ def start_ray(rank: int, address: str, raylet_port: int, *options: str) -> subpr
             *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block"),
             f"--node-ip-address={address}",
             f"--resources={json.dumps({f'node-{rank}': 1})}",
-            *("--num-cpus=0", "--num-gpus=0"),  # torchrun shares these out
-            f"--object-store-memory={_OBJECT_STORE_BYTES}",
             f"--temp-dir={Path.cwd()}",
             # The defaults are fixed ports, which two nodes on one machine cannot both have.
             f"--node-manager-port={raylet_port}",
@@ -67,23 +67,14 @@ def wait_for(address: str, port: int, ray: subprocess.Popen[bytes] | None = None
     raise ConnectionError(f"Ray did not start on {address}:{port}.")
 
 
-async def run_job(dashboard: str, entrypoint: list[str]) -> bool:
-    from ray.job_submission import JobStatus, JobSubmissionClient
+def await_nodes(count: int) -> None:
+    import ray
 
-    client = JobSubmissionClient(dashboard)
-    job, deadline = None, time.monotonic() + START_S
-    while job is None:
-        try:
-            job = client.submit_job(entrypoint=shlex.join(entrypoint))
-        except RuntimeError as error:  # Ray waits only 10 s for the head's agent to come up
-            if "No available agent" not in str(error) or time.monotonic() > deadline:
-                raise
-    async for text in client.tail_job_logs(job):
-        print(text, end="")
-    while not (info := client.get_job_info(job)).status.is_terminal():
-        await asyncio.sleep(0.1)
-    print(f"Ray job {job} {info.status}: {info.message}".partition("\n")[0])
-    return bool(info.status == JobStatus.SUCCEEDED)
+    deadline = time.monotonic() + START_S
+    while (joined := len(ray.nodes())) < count:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Only {joined} of {count} nodes joined the Ray cluster.")
+        time.sleep(0.1)
 
 
 def main() -> int:
@@ -93,44 +84,56 @@ def main() -> int:
     parser.add_argument("--port", type=int, required=True, help="of the head")
     parser.add_argument("--raylet-port", type=int, required=True, help="of the head's own node")
     parser.add_argument("--dashboard-host", help="to offer the dashboard to the user")
-    parser.add_argument("command", nargs="+", help="to run on every node")
+    parser.add_argument("--cores", type=int, help="for the tasks of a user's job")
+    parser.add_argument("--gpus", type=int)
+    parser.add_argument("command", nargs="+", help="to run on every node, or with --cores here")
     args = parser.parse_args()
     addresses = args.address
     head, own = addresses[0], addresses[args.rank]
     apart = head != "127.0.0.1"
+    offer = (f"--num-cpus={args.cores}", f"--num-gpus={args.gpus}") if args.cores else _FOR_TORCHRUN
 
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # they would redirect the job
         os.environ.pop(name, None)
     os.environ.update(
         RAY_USAGE_STATS_ENABLED="0",
-        RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES="1",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=str(int(apart)),  # despite its name, on Linux too
         SPT_NOENV="1",  # a process that renames itself keeps its environment, and so its mark
         no_proxy=",".join(filter(None, ["127.0.0.1", *addresses, os.environ.get("no_proxy")])),
     )
+    if not args.cores:
+        os.environ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
     if args.rank:
         if not apart:
             os.environ["RAY_START_HOOK"] = "modal_resources.supervisor.ray_node.join_on_loopback"
         # The head's port opens much earlier, and a worker that finds no head node gives up.
         wait_for(head, args.raylet_port)
-        return start_ray(args.rank, own, free_ports(1)[0], f"--address={head}:{args.port}").wait()
+        joining = f"--address={head}:{args.port}"
+        return start_ray(args.rank, own, free_ports(1)[0], joining, *offer).wait()
 
     spare_port, client_port = free_ports(2)
     dashboard_port = RAY_DASHBOARD_PORT if args.dashboard_host else spare_port
-    ray = start_ray(
+    started = start_ray(
         0,
         own,
         args.raylet_port,
+        *offer,
         *("--head", f"--port={args.port}", f"--ray-client-server-port={client_port}"),
         f"--dashboard-host={args.dashboard_host or '127.0.0.1'}",
         f"--dashboard-port={dashboard_port}",
     )
-    wait_for("127.0.0.1", dashboard_port, ray)
+    wait_for("127.0.0.1", dashboard_port, started)
     if args.dashboard_host:
         print(f"Ray's dashboard asks for this token: {os.environ['RAY_AUTH_TOKEN']}")
+    os.environ[ray_job.ADDRESS] = f"http://127.0.0.1:{dashboard_port}"
+    if args.cores:
+        import ray
+
+        with ray.init(f"{head}:{args.port}", logging_level="error", log_to_driver=False):
+            await_nodes(len(addresses))
+        return subprocess.call(args.command)
     driver = [sys.executable, "-m", "modal_resources.supervisor.ray_driver", str(len(addresses))]
-    succeeded = asyncio.run(run_job(f"http://127.0.0.1:{dashboard_port}", driver + args.command))
-    return 0 if succeeded else 1
+    return asyncio.run(ray_job.run_job(shlex.join(driver + args.command)))
 
 
 if __name__ == "__main__":

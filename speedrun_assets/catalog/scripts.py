@@ -6,8 +6,9 @@ import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from modal_resources.hardware.choose import MAX_NODES
 from speedrun_assets.catalog.requirements import check_index, read_requirements, refuse_passwords
 from training_code.data.spec import SMALL_VOCABS, VOCAB
 from training_code.errors import SpeedrunError, unknown
@@ -36,6 +37,9 @@ class ScriptTable:
     cuda: Any = False
     dockerfile: str | None = None
     train_shards: int = Script.train_shards
+    reports_loss: bool = True
+    launcher: Literal["torchrun", "ray-job"] = "torchrun"
+    nodes: int | None = None
     vocab: int | None = None
     gpu: str | None = None
     minutes: float | None = None
@@ -43,7 +47,11 @@ class ScriptTable:
     sweep: dict[str, tuple[Any, ...]] = field(default_factory=dict)
 
     def load(self, name: str, base: Path) -> Script:
-        for key in ("train_shards", "minutes", "val_tokens"):
+        if self.train_shards < 0:
+            raise SpeedrunError(f"train_shards is {self.train_shards}. Set it to 0 or more.")
+        if self.nodes is not None and not 1 <= self.nodes <= MAX_NODES:
+            raise SpeedrunError(f"nodes is {self.nodes}. Set it from 1 to {MAX_NODES}.")
+        for key in ("minutes", "val_tokens"):
             if (value := getattr(self, key)) is not None and not 0 < value < math.inf:
                 raise SpeedrunError(f"{key} is {value}. Set it above 0.")
         if self.vocab is not None and not SMALL_VOCABS.start <= self.vocab <= VOCAB:
@@ -107,6 +115,9 @@ class ScriptTable:
             val_tokens=self.val_tokens,
             dockerfile=dockerfile,
             train_shards=self.train_shards,
+            reports_loss=self.reports_loss,
+            ray_job=self.launcher == "ray-job",
+            nodes=self.nodes,
             vocab=self.vocab,
             gpu=self.gpu,
             minutes=self.minutes,

@@ -8,7 +8,7 @@ import keyword
 import math
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -127,15 +127,23 @@ def load(path: Path, builtin: Mapping[str, Experiment]) -> Workbench:
                     sweeps[name] = Sweep(tuple(table.sweep), tuple(variants))
         known = {**builtin, **experiments}
         sides = [*(name for name in known if known[name].recipe.language_model), *scripts]
+        silent = {name for name, script in scripts.items() if not script.reports_loss}
         for name, values in sections["comparisons"].items():
             with _within(f"comparisons.{name}"):
                 comparisons[names.claim(name)] = _comparison(name, values, sides)
+                _require_losses(silent, values["baseline"], values["candidate"])
         for name, values in sections["searches"].items():
             with _within(f"searches.{name}"):
                 searches[names.claim(name)] = _table(SearchTable, values).load(
                     name, known | scripts
                 )
+                _require_losses(silent, values["parent"])
     return Workbench(experiments, scripts, comparisons, searches, sweeps)
+
+
+def _require_losses(silent: Collection[str], *names: str) -> None:
+    if name := next((name for name in names if name in silent), None):
+        raise SpeedrunError(f"{name} reports no loss to judge it by. Take out its reports_loss.")
 
 
 class _Names:

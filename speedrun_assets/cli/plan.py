@@ -6,7 +6,7 @@ from typing import Any
 
 from modal_resources.planning.alternatives import Alternative
 from modal_resources.planning.budget import Plan, describe, total_s
-from modal_resources.planning.request import RunRequest
+from modal_resources.planning.request import NO_SOURCE, RunRequest
 from modal_resources.runner import Runner
 from modal_resources.settings import Settings
 from modal_resources.targets import has_modal_credentials
@@ -236,7 +236,9 @@ def _work(plan: Plan, settings: Settings) -> dict[str, Any]:
     if official := OFFICIAL.get(request.source.name):
         work["train_shards"] = need.shards_read(official.sizes[1:])
     else:
-        work["train_shards"] = sources.train_shards(request.source, need, root)
+        work["train_shards"] = (
+            0 if request.source == NO_SOURCE else sources.train_shards(request.source, need, root)
+        )
     if not isinstance(recipe, Recipe):
         return work
     work["steps"] = recipe.steps

@@ -16,7 +16,6 @@ from modal_resources.runner import Runner
 from modal_resources.runs import Run, Runs
 from modal_resources.settings import Settings
 from modal_resources.worker import WarmWorker
-from speedrun_assets.catalog import SHARDS, data_of
 from speedrun_assets.catalog.searches import MAX_TRIALS, Search
 from speedrun_assets.search.goals import goal_of
 from speedrun_assets.search.limits import Limits
@@ -226,7 +225,7 @@ class Searcher:
         return replace(request, seed=request.seed if seed is None else seed, part_of=search.name)
 
     def _trainable(self, request: RunRequest) -> RunRequest:
-        if data_of(request.trainable) == SHARDS:  # this refuses too little data
+        if isinstance(request.work, Script) and request.work.train_shards:  # refuses too little
             sources.pass_tokens(request.source, request.work.need(), self.settings.data_path)
         return request
 

@@ -16,6 +16,7 @@ from tests.support.launches import job
 from training_code.errors import SpeedrunError
 from training_code.recipes import EXPERIMENTS
 from training_code.runs import codec, layout
+from training_code.runs.events import EventWriter
 from training_code.runs.results import Attempt, Ending, Ledger
 
 FULL = {"target": "modal", "scale": "full"}
@@ -182,8 +183,30 @@ def test_only_ones_own_job_on_the_same_seed_is_taken_for_a_repeat(home, running,
     assert len(runner.backend.launches) == (not refused)
 
 
+def test_the_log_of_a_resumed_run_starts_where_the_run_does(home):
+    runner, reporter = cloud_runner(home), mock.Mock()
+    run = interrupted(home, "tyler_step_6", **FULL).run
+    events = EventWriter(home / run.path / layout.EVENTS)
+    for kind, step in [("start", 0), ("val", 0), ("train", 4), ("checkpoint", 4)]:
+        events.emit(kind, step=step)
+
+    def follow(_):
+        for kind, step in [("note", None), ("train", 3), ("start", 4), ("train", 5)]:
+            events.emit(kind, step=step)
+        yield events.history
+
+    runner.backend.follow = follow
+    with pytest.raises(SpeedrunError, match="no result"):
+        runner.carry_out(
+            runner.plan(resolve(EXPERIMENTS["tyler_step_6"], runner.settings)), reporter
+        )
+    told = [(call.args[1].kind, call.args[1].data["step"]) for call in reporter.event.mock_calls]
+    assert told == [("note", None), ("start", 4), ("train", 5)]
+
+
 def test_a_second_ctrl_c_says_that_the_job_may_not_have_stopped():
     backend, reporter, run = mock.Mock(), mock.Mock(), layout.RunId("tyler_step_3", "ab" * 8)
+    backend.store.read.side_effect = FileNotFoundError
     backend.follow.side_effect = backend.cancel.side_effect = KeyboardInterrupt
     with pytest.raises(KeyboardInterrupt):
         see_through(backend, [run], mock.Mock(), reporter, usd_per_s=0.01, owner="me")

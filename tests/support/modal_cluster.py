@@ -13,7 +13,7 @@ from modal_resources.backend import Launch
 from modal_resources.hardware.choose import Hardware
 from tests.support.modal_server.server import Server
 from training_code.runs import codec, layout
-from training_code.runs.jobs import Job
+from training_code.runs.jobs import NO_DATA, Job
 
 
 def main(run_dir, launcher):
@@ -25,7 +25,8 @@ def main(run_dir, launcher):
     hardware = Hardware(target="modal", device="H100", memory_gib=79, nodes=2, launcher=launcher)
     with server.workspace() as cloud:
         data = run_dir.parents[2] / layout.DATA / job.data.folder
-        shutil.copytree(data, cloud.volume(str(layout.DATA)).path(job.data.folder))
+        if job.data != NO_DATA:
+            shutil.copytree(data, cloud.volume(str(layout.DATA)).path(job.data.folder))
         backend = ModalBackend(cloud.folder / "home", "me")
         backend.submit(Launch(jobs=(job,), hardware=hardware, app="cluster", timeout_s=480))
         list(backend.follow(job.run))

@@ -36,7 +36,12 @@ class Script:
     dockerfile: str | None = None
     """The text of a Dockerfile that replaces the cloud image."""
     train_shards: int = 9
-    """How many training shards it finds, if the data has that many."""
+    """How many training shards it finds, if the data has that many. With 0 it gets no data."""
+    reports_loss: bool = True
+    """Otherwise its exit status alone says that it succeeded."""
+    ray_job: bool = False
+    """It runs once, as the driver of a Ray cluster, and not on every rank."""
+    nodes: int | None = None
     vocab: int | None = None
     """Its shards hold only the first so many of GPT-2's tokens."""
     val_tokens: int | None = None

@@ -4,11 +4,15 @@ import base64
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from training_code.data.spec import Dataset
+from training_code.data.spec import DataFile, Dataset
 from training_code.recipes.base import Recipe, Scale
 from training_code.recipes.targets import target_loss
 from training_code.runs.codec import Tagged
 from training_code.runs.layout import RunId
+
+NO_DATA = Dataset(
+    name="no data", version="none", folder="none", val=DataFile("", 0, ""), train=(), pass_tokens=0
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +95,8 @@ class ScriptJob(Job):
     """Names only."""
     val_tokens: int | None = None
     """As its table declares."""
+    reports_loss: bool = True
+    ray_job: bool = False
 
     @property
     def contents(self) -> dict[str, bytes]:

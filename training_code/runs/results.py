@@ -88,6 +88,15 @@ class TrainResult(Result):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScriptResult(Result):
+    """Of a script that reports no loss. Its `files` hold the log."""
+
+    kind: ClassVar[str] = "script"
+
+    time_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class TraceResult(Result):
     """Its `files` are the traces, one a rank."""
 

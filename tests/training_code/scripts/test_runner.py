@@ -138,7 +138,7 @@ def test_a_progress_bar_does_not_hide_a_line(make_job, run):
         (UNIGRAM, ["--crash-rank=0"], "(?s)status 1 on rank 0.*The unigram model fell over"),
         (UNIGRAM, ["--no-final-loss"], "printed no final loss"),
         ("'''\nstep:2/2 val_loss:3.5 train_time:20ms\n'''", [], "printed no final loss"),
-        (f"{FINAL}; import os; os.kill(os.getpid(), 9)", [], "Killed"),
+        (f"{FINAL}; import os; os.kill(os.getpid(), 9)", [], "killed by SIGKILL"),
         (FINAL.replace("3.5", "nan") + "; import time; time.sleep(999)", [], "diverged"),
     ],
     ids=["crash", "no final loss", "silent", "killed", "diverged"],
