@@ -16,6 +16,7 @@ from speedrun_assets.cli.options import JsonOption
 from speedrun_assets.reports.captions import difference, spell
 from speedrun_assets.reports.markup import text_table
 from speedrun_assets.selection import Selection
+from speedrun_assets.shown import shown_in
 from training_code.data import sources
 from training_code.data.hub import pins
 from training_code.data.hub.official import OFFICIAL
@@ -34,7 +35,7 @@ def plan(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = 
     runner = Runner(settings, offline=settings.target == "modal" and not has_modal_credentials())
     if runner.offline:
         output.say("Without Modal credentials, this assumes that nothing has run there yet.")
-    selection, refusal = Selection(catalog, runner, names), None
+    selection, refusal = Selection(catalog, runner, names, shown_in(settings.home_path)), None
     cost_usd, left_usd = selection.cost_usd, _month_left_usd(runner)
     try:
         selection.require_budget()

@@ -69,7 +69,7 @@ def test_two_clients_share_the_container_that_tokenizes(
 def test_a_corpus_is_checked_here_and_only_the_shards_to_read_go_up(modal_cloud, backend, tmp_path):
     (corpus := tmp_path / "my córpus").mkdir()
     (corpus / "story.txt").write_text(STORY)
-    (corpus / "key.json").write_text('{"private_key": "secret"}')
+    (corpus / "key.json").write_text('{"private_key": ')
     with pytest.raises(SpeedrunError, match=r"key\.json"):
         backend.prepare(sources.identify(str(corpus), tmp_path), Need(), quietly)
     assert not modal_cloud.volumes
