@@ -21,6 +21,7 @@ from speedrun_assets.search.searcher import Searcher
 from speedrun_assets.shown import Shown
 from training_code.errors import SpeedrunError
 from training_code.recipes.base import Recipe
+from training_code.recipes.experiment import Experiment
 from training_code.recipes.script import Script
 from training_code.runs.files import short_hash
 from training_code.runs.jobs import TrainJob
@@ -160,7 +161,10 @@ class Selection:
             return self.searcher(name, settings).corners
         if comparison := self.catalog.comparisons.get(name):
             return self._interleaved(comparison, settings)
-        return resolve(self.catalog.trainables[name], settings)
+        trainable, upstream = self.catalog.trainables[name], None
+        if isinstance(trainable, Experiment) and (before := trainable.starts_from) in self.names:
+            upstream = self._requests(str(before), self.settings_for(str(before)))[0]
+        return resolve(trainable, settings, upstream)
 
     def _alternatives(self, names: Sequence[str], settings: Settings) -> list[Alternative]:
         def plan(gpu: str) -> list[Plan]:

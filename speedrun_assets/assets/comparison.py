@@ -69,7 +69,6 @@ def comparison_asset(comparison: Comparison, catalog: Catalog) -> Asset:
         kinds={"pytorch", "scipy"},
         code_version=short_hash([*map(code_version, sides), comparison.runs]),
         checks=checks.FOR_EVERY_RUN,
-        reads_corpus=True,
     )
 
 

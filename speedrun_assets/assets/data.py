@@ -10,7 +10,7 @@ from speedrun_assets import checks
 from speedrun_assets.assets.check_results import check_results
 from speedrun_assets.assets.declaration import Asset
 from speedrun_assets.assets.session import AssetSession, typed
-from speedrun_assets.catalog import PAIRS, SHARDS, data_of
+from speedrun_assets.catalog import PAIRS, SHARDS, upstream_of
 from speedrun_assets.reports.markup import nearby
 from speedrun_assets.selection import Selection
 from speedrun_assets.shown import figures_of, latest
@@ -76,7 +76,6 @@ def data_asset(name: str) -> Asset:
         group="data",
         kinds={"huggingface"},
         checks=[checks.files_intact],
-        reads_corpus=name == SHARDS,
     )
 
 
@@ -84,14 +83,14 @@ def unselected(session: AssetSession) -> set[str]:
     """The data that jobs are about to read, unless Dagster has that version already."""
     selection, missing = session.selection, set()
     for name, (request, *_) in selection.requests.items():
-        upstream = data_of(request.trainable)
-        page = figures_of(latest(session.context.instance, session.space.key(upstream)))
-        if upstream in selection.names or page.get("data_version") == _version(request.source):
-            continue
         launches = any(plan.decision.launches for plan in selection.plans[name])
-        if launches and name not in {*selection.refusals, *session.runner.settings.per_asset}:
-            missing.add(upstream)
-    return missing
+        if not launches or name in {*selection.refusals, *session.runner.settings.per_asset}:
+            continue
+        for upstream in {SHARDS, PAIRS}.intersection(upstream_of(request.trainable)):
+            page = figures_of(latest(session.context.instance, session.space.key(upstream)))
+            if page.get("data_version") != _version(request.source):
+                missing.add(upstream)
+    return missing.difference(selection.names)
 
 
 def _version(source: Source) -> str:
@@ -102,7 +101,9 @@ def _version(source: Source) -> str:
 def _needs(source: Source, selection: Selection) -> list[Need]:
     """What the runs selected beside it will read. Alone, a corpus is prepared whole."""
     settings = selection.runner.settings
-    requests = (request for series in selection.requests.values() for request in series)
+    requests = (
+        r for series in selection.requests.values() for r in series if upstream_of(r.trainable)
+    )
     needs = [request.work.need() for request in requests if request.source.name == source.name]
     if settings.num_chunks:
         needs.append(Need(train_shards=settings.num_chunks))

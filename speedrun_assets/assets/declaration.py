@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import dagster as dg
 
+from speedrun_assets.catalog import SHARDS
 from speedrun_assets.checks import Finding
 from training_code.errors import SpeedrunError
 from training_code.runs.codec import FORMAT
@@ -27,9 +28,11 @@ class Asset:
     deps: Sequence[str] = ()
     checks: Sequence[Callable[..., Finding]] = ()
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    reads_corpus: bool = False
-    """Its work depends on the setting `data`."""
     automation_condition: dg.AutomationCondition[Any] | None = None
+
+    @property
+    def reads_shards(self) -> bool:
+        return SHARDS in (self.name, *self.deps)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from speedrun_assets.assets.check_results import passes, run_checks
 from speedrun_assets.assets.declaration import Asset
 from speedrun_assets.assets.session import AssetSession, typed
 from speedrun_assets.assets.training import code_version
-from speedrun_assets.catalog import SHARDS, data_of
+from speedrun_assets.catalog import upstream_of
 from speedrun_assets.catalog.searches import Search
 from speedrun_assets.catalog.toml import GROUP
 from speedrun_assets.reports import markup
@@ -60,13 +60,12 @@ def search_asset(search: Search) -> Asset:
     return Asset(
         name=name,
         work=materialize,
-        deps=[data_of(search.parent)],  # of its parent it needs the recipe, and not the result
+        deps=upstream_of(search.parent),  # of its parent it needs the recipe, and not the result
         description=markup.markdown(search.description),
         group=GROUP,
         kinds={"pytorch", "optuna"},
         code_version=short_hash([code_version(search.parent), terms]),
         checks=checks.FOR_EVERY_RUN,
-        reads_corpus=data_of(search.parent) == SHARDS,
     )
 
 

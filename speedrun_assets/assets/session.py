@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from graphlib import TopologicalSorter
 from itertools import chain
 from pathlib import Path
 from textwrap import indent
@@ -76,9 +77,11 @@ class AssetSession(Reporter):
             r.asset_key for r in instance.get_records_for_run(run.run_id, None, planned).records
         }
         ours = {a.name: a for a in assets if space.key(a.name) in keys}
-        later = [name for name in ours if space.corpus and ours[name].reads_corpus]
-        # Their traces wait with them, since they may have no run yet.
-        later += [name for name in ours.keys() & catalog.traces if ours[name].deps[0] in later]
+        later: list[str] = []
+        for name in TopologicalSorter({name: ours[name].deps for name in ours}).static_order():
+            asset = ours.get(name)
+            if space.corpus and asset and (asset.reads_shards or {*later} & {*asset.deps}):
+                later.append(name)
         names = sorted(ours.keys() - later)
         selection = Selection(catalog, runner, names, lambda n: shown_run(instance, space.key(n)))
         return cls(selection, space, display, later)
@@ -95,23 +98,27 @@ class AssetSession(Reporter):
             self.awaiting_corpus
         )
 
-    def select(self, inputs: Mapping[str, Any]) -> bool:
+    def select(self, asset: str, inputs: Mapping[str, Any]) -> bool:
         """Takes in a step's inputs. True if the selection is new, or has grown."""
-        is_new, self._is_new = self._is_new, False
-        if not ("corpus" in inputs and self.awaiting_corpus):
+        is_new, self._is_new, waiting = self._is_new, False, self.awaiting_corpus
+        if asset not in waiting:
             return is_new
-        corpus, settings = inputs["corpus"], self.runner.settings
+        if "corpus" in inputs:
+            self._read_from(inputs["corpus"])
+        joining = waiting if "corpus" in inputs else [asset]
+        self.awaiting_corpus = [name for name in waiting if name not in joining]
+        self.selection = replace(self.selection, names=sorted([*self.selection.names, *joining]))
+        return True
+
+    def _read_from(self, corpus: object) -> None:
         if not (corpus and isinstance(corpus, str | os.PathLike)):
             raise SpeedrunError(
                 f"The value of the corpus asset is {corpus!r:.80}. Have it return what --data "
                 "takes: a path, a glob, an hf:// address or a name."
             )
-        if settings.data:
-            self.say(f"The corpus asset takes the place of {settings.data}.", warning=True)
-        self.runner.settings = replace(settings, data=os.fspath(corpus))
-        names, self.awaiting_corpus = sorted([*self.selection.names, *self.awaiting_corpus]), []
-        self.selection = replace(self.selection, names=names)
-        return True
+        if data := self.runner.settings.data:
+            self.say(f"The corpus asset takes the place of {data}.", warning=True)
+        self.runner.settings = replace(self.runner.settings, data=os.fspath(corpus))
 
     def still_to_run(self) -> Selection:
         """Without the steps that have ended, whose cost is counted as spent."""

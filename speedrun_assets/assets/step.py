@@ -25,13 +25,13 @@ def define(asset: Asset, space: Namespace) -> dg.AssetsDefinition:
         session: AssetSession = getattr(context.resources, space.name(SESSION))
         session.context = context
         with _readable_failure(asset, session), _turn(session):
-            _admit(session, inputs)
+            _admit(asset, session, inputs)
             for event in asset.work(session):
                 yield from _as_observation(event, context) if _is_old(event, context) else [event]
             yield from _skip_unevaluated(context)
 
     # The corpus is an input of all that read it, so that any of them can be selected alone.
-    takes_corpus = space.corpus and asset.reads_corpus
+    takes_corpus = space.corpus and asset.reads_shards
     return dg.asset(
         materialize,
         ins={"corpus": dg.AssetIn(space.corpus)} if takes_corpus else None,
@@ -100,12 +100,12 @@ def _turn(session: AssetSession) -> Iterator[None]:
                 instance.add_run_tags(run_id, {_TALLY: runner.tally})
 
 
-def _admit(session: AssetSession, inputs: dict[str, Any]) -> None:
+def _admit(asset: Asset, session: AssetSession, inputs: dict[str, Any]) -> None:
     """Refuses the whole run if any asset is set up wrongly, or if all cost too much."""
     if session.refusal and not getattr(session.refusal, "passing", False):
         raise session.refusal
     try:
-        if session.select(inputs) or session.refusal:
+        if session.select(asset.name, inputs) or session.refusal:
             session.refusal = None
             if session.runner.settings.target == "modal":
                 session.still_to_run().require_budget()
@@ -127,7 +127,7 @@ def _materialize_apart(asset: Asset, session: AssetSession) -> None:
             errors.append(error)
             raise _failure(error) from None
 
-    deps = [space.corpus] if space.corpus and asset.reads_corpus else []
+    deps = [space.corpus] if space.corpus and asset.reads_shards else []
     try:
         dg.materialize(
             [dg.asset(materialize, deps=deps, **_spec(asset, space))],

@@ -16,7 +16,7 @@ from speedrun_assets.assets import page, traces
 from speedrun_assets.assets.check_results import run_checks
 from speedrun_assets.assets.declaration import Asset, Namespace
 from speedrun_assets.assets.session import AssetSession, typed
-from speedrun_assets.catalog import SHARDS, data_of
+from speedrun_assets.catalog import SHARDS, data_of, upstream_of
 from speedrun_assets.catalog.toml import GROUP
 from speedrun_assets.evaluation import sample_of
 from speedrun_assets.reports import captions, markup, plots
@@ -49,13 +49,12 @@ def training_asset(trainable: Trainable, space: Namespace) -> Asset:
     return Asset(
         name=name,
         work=materialize,
-        deps=[data_of(trainable)],
+        deps=upstream_of(trainable),
         description=page.description(trainable, space),
         group=trainable.group if isinstance(trainable, Experiment) else GROUP,
         kinds={"pytorch"},
         code_version=code_version(trainable),
         checks=its_checks,
-        reads_corpus=data_of(trainable) == SHARDS,
     )
 
 

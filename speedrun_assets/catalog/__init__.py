@@ -30,6 +30,13 @@ def data_of(trainable: Trainable) -> str:
     return SHARDS if isinstance(trainable, Script) or trainable.recipe.language_model else PAIRS
 
 
+def upstream_of(trainable: Trainable) -> list[str]:
+    """Its data, unless it names its own, and the asset whose weights it starts from."""
+    if isinstance(trainable, Script):
+        return [SHARDS] * (trainable.train_shards != 0)
+    return [data_of(trainable)] * (not trainable.data) + [*filter(None, [trainable.starts_from])]
+
+
 @dataclass(frozen=True)
 class Catalog:
     experiments: dict[str, Experiment]

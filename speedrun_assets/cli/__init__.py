@@ -20,6 +20,8 @@ from speedrun_assets.cli import (
 from speedrun_assets.cli.options import RUN_FLAGS, with_flags
 from training_code.errors import SpeedrunError, explain
 
+_DATA_FLAGS = ("data", "text_column", "encoding", "num_chunks", "shard_tokens", "scale", "target")
+
 app = typer.Typer(
     help="A lab for the NanoGPT speedrun. Start with: speedrun run tyler_step_3",
     no_args_is_help=True,
@@ -29,7 +31,7 @@ app = typer.Typer(
 app.command()(with_flags(materialize.run, *RUN_FLAGS))
 app.command()(with_flags(plan.plan, *RUN_FLAGS))
 app.command()(with_flags(race.race, *RUN_FLAGS))
-app.command()(with_flags(materialize.data, "data", "num_chunks", "shard_tokens", "scale", "target"))
+app.command()(with_flags(materialize.data, *_DATA_FLAGS))
 app.command()(manage.ls)
 app.command()(manage.attach)
 app.command()(manage.cancel)

@@ -255,7 +255,8 @@ def test_the_how_to_runs_from_another_folder(target, home, tmp_path, request):
     config = {"resources": {"gpt_speedrun": {"config": {"gpu": "L4"}}}} if target == "modal" else {}
 
     outcome = cli.dagster(
-        *("asset", "materialize", "-f", project / "lab.py", "--config-json", json.dumps(config)),
+        *("asset", "materialize", "-f", project / "lab.py", "-a", "defs"),
+        *("--config-json", json.dumps(config)),
         *("--select", "my_corpus,gpt/fineweb_shards,gpt/tyler_step_3,registry,leaderboard"),
         home=home,
         SPEEDRUN_TARGET=target,
