@@ -8,7 +8,6 @@ from typing import Any
 
 import ray
 
-from modal_resources.supervisor.ray_node import await_nodes
 from training_code.engine import failures
 
 
@@ -32,7 +31,6 @@ def record_failure(torchrun: subprocess.Popen[str]) -> None:
 
 def main(nodes: int, command: list[str]) -> int:
     ray.init()
-    await_nodes(nodes)
 
     task: Any = ray.remote(num_cpus=0, max_retries=0)(run)
     streams = [task.options(resources={f"node-{n}": 1}).remote(n, command) for n in range(nodes)]

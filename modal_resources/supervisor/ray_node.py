@@ -14,6 +14,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from modal_resources.supervisor.launchers import RAY_DASHBOARD_PORT, free_ports
@@ -67,14 +68,17 @@ def wait_for(address: str, port: int, ray: subprocess.Popen[bytes] | None = None
     raise ConnectionError(f"Ray did not start on {address}:{port}.")
 
 
-def await_nodes(count: int) -> None:
-    import ray
+def await_nodes(count: int, head: subprocess.Popen[bytes]) -> None:
+    from ray.util.state import list_nodes
+    from ray.util.state.exception import RayStateApiException
 
-    deadline = time.monotonic() + START_S
-    while (joined := len(ray.nodes())) < count:
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"Only {joined} of {count} nodes joined the Ray cluster.")
-        time.sleep(0.1)
+    joined, deadline = 0, time.monotonic() + START_S
+    while joined < count:
+        if time.monotonic() > deadline or head.poll() is not None:
+            raise ConnectionError(f"Only {joined} of {count} nodes joined the Ray cluster.")
+        time.sleep(0.2)
+        with suppress(RayStateApiException):
+            joined = len(list_nodes(os.environ[ray_job.ADDRESS]))
 
 
 def main() -> int:
@@ -126,11 +130,8 @@ def main() -> int:
     if args.dashboard_host:
         print(f"Ray's dashboard asks for this token: {os.environ['RAY_AUTH_TOKEN']}")
     os.environ[ray_job.ADDRESS] = f"http://127.0.0.1:{dashboard_port}"
+    await_nodes(len(addresses), started)
     if args.cores:
-        import ray
-
-        with ray.init(f"{head}:{args.port}", logging_level="error", log_to_driver=False):
-            await_nodes(len(addresses))
         return subprocess.call(args.command)
     driver = [sys.executable, "-m", "modal_resources.supervisor.ray_driver", str(len(addresses))]
     return asyncio.run(ray_job.run_job(shlex.join(driver + args.command)))
