@@ -51,14 +51,19 @@ class Measurement:
 
 
 def write_corpus(path: Path, megabytes: float, text: Path | None) -> None:
-    """The documents of `text`, or else the builtin ones, repeated up to the size."""
+    """The documents of `text`, or else the builtin ones, repeated up to the size.
+
+    Each is numbered, since a repeat of a validation document would be left out.
+    """
     root = path.parent / "builtin"
     text = text or Path(builtin.as_file(sources.identify("builtin", root), root).files[0])
     with path.open("wb") as file:
-        for line in itertools.cycle(text.read_bytes().splitlines()):
+        for number, line in enumerate(itertools.cycle(text.read_bytes().splitlines())):
             if file.tell() >= megabytes * 1e6:
                 return
-            file.write(line + b"\n")
+            file.write(
+                json.dumps({"text": f"{number} {json.loads(line)['text']}"}).encode() + b"\n"
+            )
 
 
 def with_speedrun(corpus: Path, out: Path) -> list[Path]:

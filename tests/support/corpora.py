@@ -1,5 +1,6 @@
 """Documents with everything that trips a reader, and the tokens that they must give."""
 
+import itertools
 import json
 import random
 from functools import cache
@@ -12,8 +13,6 @@ from training_code.data import shards, sources
 from training_code.data.spec import EOT, Need, silent
 from training_code.data.text.tokenizer import gpt2
 from training_code.runs.files import sha256_of
-
-_MARKER = "<|endoftext|>"
 
 DOCUMENTS = [
     "Plain words, with a comma; and a semicolon.",
@@ -70,7 +69,8 @@ def texts_in(dataset, root):
     """Validation's documents, and training's. A document may be cut between the two."""
     tokens = tokens_in(dataset, root)
     parts = tokens[: dataset.val.tokens], tokens[dataset.val.tokens :]
-    return [gpt2().decode(part).removeprefix(_MARKER).split(_MARKER) for part in parts]
+    spelled = (itertools.groupby(part, EOT.__eq__) for part in parts)
+    return [[gpt2().decode([*ids]) for eot, ids in part if not eot] for part in spelled]
 
 
 def damaged_files(dataset, root):

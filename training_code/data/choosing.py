@@ -13,9 +13,10 @@ _SIDECARS = re.compile(
     r"""(\w*_)?config\.json | meta(data)?\.(json|csv) | requirements\.txt
     | (state|dataset_dict)\.json | cache-\w+\.arrow  # datasets' save_to_disk
     | (vocab|added_tokens|special_tokens_map)\.json | (vocab|merges)\.txt
-    | (\w*_)?(tokenizer|model|optimizer|training_args)([-_][-\w]*)?\.(bin|json)""",
+    | (\w*_)?tokenizer\.(bin|json) | (pytorch_|adapter_)?model(-\d+-of-\d+)?\.bin""",
     re.IGNORECASE | re.VERBOSE,
 )
+_FEW_SETTINGS = 5
 _MISREAD_BY_FIRST_RELEASE = ("marked", "conversations")
 
 _P = TypeVar("_P", contravariant=True)
@@ -46,9 +47,9 @@ class Choice(Generic[P]):
     """Those among them that the data's version must tell of."""
 
 
-def choose(found: list[P], name: str, survey: Survey[P], *, in_folder: bool) -> Choice[P]:
+def choose(found: list[P], name: str, survey: Survey[P], folder: P | None) -> Choice[P]:
     """Outside a folder, as for a glob, all that was found is data, but copies and test data."""
-    paths = _data_among(found, survey) if in_folder else found
+    paths = found if folder is None else _data_among(found, folder, survey)
     notes = left_out(found, paths)
     tokens = [path for path in paths if format_of(path) in TOKEN_FORMATS]
     if text := tokens and [path for path in paths if format_of(path) not in TOKEN_FORMATS]:
@@ -70,17 +71,20 @@ def choose(found: list[P], name: str, survey: Survey[P], *, in_folder: bool) -> 
     )
 
 
-def _data_among(paths: list[P], survey: Survey[P]) -> list[P]:
+def _data_among(paths: list[P], folder: P, survey: Survey[P]) -> list[P]:
     """Without what lies beside the data. Tokens at the top stand for the text they came from."""
     paths = [path for path in paths if not _SIDECARS.fullmatch(path.name)] or paths
     text = [path for path in paths if format_of(path) not in TOKEN_FORMATS]
     tokens = _token_files([path for path in paths if format_of(path) in TOKEN_FORMATS], survey)
-    top = min(len(path.parts) for path in paths)
-    if on_top := [path for path in tokens if len(path.parts) == top]:
+    # Any array of small numbers passes for bare tokens, so beside text it must be named as a split.
+    if text and "shard" not in survey.kinds(tokens) and not any(splits.named(tokens).values()):
+        tokens = []
+    if on_top := [path for path in tokens if path.parent == folder]:
         return on_top
     kinds = zip(text, survey.kinds(text), strict=True)
-    text = [path for path, kind in kinds if kind != "settings"] or ([] if tokens else text)
-    return tokens + text or paths
+    data = tokens + [path for path, kind in kinds if kind != "settings"]
+    # Objects that far outnumber the rest are records, whose field has yet to be named.
+    return data if data and len(text) <= 2 * len(data) + _FEW_SETTINGS else tokens + text or paths
 
 
 def _token_files(paths: list[P], survey: Survey[P]) -> list[P]:
@@ -97,6 +101,6 @@ def _token_files(paths: list[P], survey: Survey[P]) -> list[P]:
 
 def _without_copies(paths: list[P], survey: Survey[P]) -> list[P]:
     """Of a.jsonl, a.jsonl.gz and a.jsonl.zst, the first."""
-    firsts: dict[P, P] = {}
-    originals = [firsts.setdefault(p.with_name(unpacked_name(p.name)), p) for p in paths]
-    return [p for p, o in zip(paths, originals, strict=True) if p == o or not survey.is_copy(p, o)]
+    firsts: dict[tuple[str, ...], P] = {}
+    originals = [firsts.setdefault((*p.parts[:-1], unpacked_name(p.name)), p) for p in paths]
+    return [p for p, o in zip(paths, originals, strict=True) if p is o or not survey.is_copy(p, o)]

@@ -77,10 +77,11 @@ def inspect(paths: Sequence[Path], need: Need, root: Path) -> list[DataFile]:
 def contents(paths: Sequence[Path], val_files: Sequence[str], root: Path) -> Contents:
     """Of shards that were inspected. Tokens with no end of text among them are one document."""
     val, *train = (documents for _, documents in remembered(census, paths, root))
+    val = max(val, min(shards.shard_tokens(paths[0]), 1))
     return Contents(
         fields=(),
-        documents=max(val, 1) + sum(train),
-        val_documents=max(val, 1),
+        documents=val + sum(train),
+        val_documents=val,
         val_files=tuple(val_files[:_NAMES_KEPT]),
         val_file_count=len(val_files),
     )

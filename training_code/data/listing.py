@@ -30,21 +30,31 @@ P = TypeVar("P", bound=PurePath)
 
 def format_of(path: PurePath) -> str | None:
     """What the extension says that a file holds, once it is unpacked."""
-    return _FORMATS.get(PurePath(unpacked_name(path.name)).suffix.lower())
+    return _FORMATS.get(_split(unpacked_name(path.name))[1])
 
 
 def unpacked_name(name: str) -> str:
-    path = PurePath(name)
-    return path.stem if path.suffix.lower() in _PACKED else name
+    stem, suffix = _split(name)
+    return stem if suffix in _PACKED else name
 
 
 def is_glob(pattern: str) -> bool:
     return any(character in pattern for character in "*?[")
 
 
+def absolute(data: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(data)))  # noqa: PTH100, PTH111
+
+
+def relative(paths: Sequence[PurePath]) -> list[PurePath]:
+    """Without the folders that all share."""
+    shared = len(PurePath(os.path.commonpath([p.parent for p in paths] or [""])).parts)
+    return [PurePath(*path.parts[shared:]) for path in paths]
+
+
 def find(data: str) -> tuple[list[Path], tuple[str, ...]]:
     """The files that `data` names on this machine, if any, by absolute path, and notes."""
-    path = Path(os.path.abspath(os.path.expanduser(data)))  # noqa: PTH100, PTH111
+    path = absolute(data)
     try:
         if path.is_dir():
             return in_folder(_walk(path), path, data)
@@ -81,8 +91,15 @@ def left_out(
     found: Sequence[P], taken: Sequence[P], why: str = "not part of the data"
 ) -> tuple[str, ...]:
     """A note on the files that were not taken, if there are any."""
-    others = [path.name for path in sorted(set(found) - set(taken))]
-    return (f"Left out, as {why}: {listed(others)}.",) if others else ()
+    if not (others := set(found) - set(taken)):
+        return ()
+    names = [str(name) for path, name in zip(found, relative(found), strict=True) if path in others]
+    return (f"Left out, as {why}: {listed(names)}.",)
+
+
+def _split(name: str) -> tuple[str, str]:
+    stem, suffix = os.path.splitext(name)  # noqa: PTH122, as a path costs several times as much
+    return stem, suffix.lower()
 
 
 def _hidden(name: str) -> bool:

@@ -197,8 +197,8 @@ def _identify_files(asked: Source, root: Path) -> Source:
             + (f" Did you mean {nearest[0]!r}?" if nearest else "")
             + f" Give {', '.join(NAMES)}, an hf:// address, or a file, folder or glob."
         )
-    on_disk, in_folder = survey.OnDisk(root, asked.text_columns), Path(data).expanduser().is_dir()
-    chosen = choosing.choose(paths, data, on_disk, in_folder=in_folder)
+    on_disk, path = survey.OnDisk(root, asked.text_columns), listing.absolute(data)
+    chosen = choosing.choose(paths, data, on_disk, path if path.is_dir() else None)
     hashes = content_hashes(chosen.files, root)
     source = replace(asked, files=tuple(map(str, chosen.files)), hashes=tuple(hashes), notes=notes)
     source = _with_version(source, chosen, hashes, "shards")
@@ -215,8 +215,8 @@ def _identify_address(asked: Source, root: Path) -> Source:
 
     pinned, pin = addresses.resolve(asked.name, root)
     files = {PurePosixPath(file.path): file for file in pinned.files}
-    on_hub, in_folder = corpus.OnHub(root, files), not listing.is_glob(asked.name)
-    chosen = choosing.choose(list(files), asked.name, on_hub, in_folder=in_folder)
+    folder = None if listing.is_glob(asked.name) else addresses.path_in(asked.name)
+    chosen = choosing.choose(list(files), asked.name, corpus.OnHub(root, files), folder)
     hub_files = tuple(files[path] for path in chosen.files)
     source = replace(asked, hub_files=hub_files, pin=pin, notes=pinned.notes)
     return _with_version(source, chosen, [file.digest for file in hub_files], "hub-shards")

@@ -214,11 +214,12 @@ class Contents:
     val_file_count: int
 
     def __str__(self) -> str:
-        fields = f"the field{'s' * (len(self.fields) > 1)} {listed(self.fields)}"
+        fields = f"from the field{'s' * (len(self.fields) > 1)} {listed(self.fields)}"
         return (
-            f"Read {counted(self.documents, 'document')}, "
-            f"from {fields if self.fields else 'files that have no fields'}. Validation has text "
-            f"of {self.val_documents:,}, from {listed(self.val_files, self.val_file_count)}."
+            f"Read {counted(self.documents, 'document')} "
+            f"{fields if self.fields else 'from files that have no fields'}. Validation comes from "
+            f"{listed(self.val_files, self.val_file_count)} "
+            f"({counted(self.val_documents, 'document')})."
         )
 
 

@@ -1,11 +1,10 @@
 """Which files are for training, validation and testing, by their names or their folders'."""
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from training_code.data.listing import P, format_of, is_glob, left_out
+from training_code.data.listing import P, format_of, is_glob, left_out, relative
 from training_code.errors import SpeedrunError
 
 _WORDS = {
@@ -16,12 +15,6 @@ _WORDS = {
 }
 _BEYOND_DOUBT = ("val", "valid", "validation", "test")
 """As a whole name. `dev` may as well be a folder of notes."""
-
-
-def relative(paths: Sequence[PurePath]) -> list[PurePath]:
-    """Without the folders that all share."""
-    shared = len(PurePath(os.path.commonpath([path.parent for path in paths])).parts)
-    return [PurePath(*path.parts[shared:]) for path in paths]
 
 
 def named(paths: Sequence[P]) -> dict[P, str | None]:
@@ -59,7 +52,11 @@ def of_corpus(paths: Sequence[P]) -> tuple[list[P], list[P], tuple[str, ...]]:
             )
         return [], list(paths), ()
     unnamed = left_out(paths, val + train + test, "not named for training or validation")
-    return val, train, left_out(test, [], "test data") + unnamed
+    return (
+        val,
+        train,
+        left_out(paths, [p for p in paths if splits[p] != "test"], "test data") + unnamed,
+    )
 
 
 def of_shards(paths: Sequence[P], name: str) -> list[P]:

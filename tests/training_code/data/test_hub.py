@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -448,6 +449,27 @@ def test_an_address_stays_pinned_and_another_revision_is_other_data(hub, root):
     assert (
         sources.identify(f"hf://datasets/me/text@{commit}/a.jsonl", root).version != first.version
     )
+
+
+def test_a_split_and_its_marked_text_are_read_from_the_hub_as_from_a_disk(hub, root):
+    stories = {"x-train.txt": b"one\n<|endoftext|>\ntwo", "x-valid.txt": b"three\n<|endoftext|>\n"}
+    hub.add("me/text", stories | {"x-test.txt": b"four", "config.json": b"{}"})
+    source = sources.identify("hf://datasets/me/text", root)
+    assert sources.val_tokens(source, Need(val_tokens=99), root) == 2
+    assert tokens_in(prepared(source.name, root), root) == expected_tokens(["three", "one", "two"])
+
+    one = sources.identify("hf://datasets/me/text/x-train.txt", root)
+    assert one.version != short_hash([1, ["text"], [one.hub_files[0].digest], None])  # 0.1.0's
+
+
+@pytest.mark.parametrize("proxy", ["socks5://127.0.0.1:9", "socks4://127.0.0.1:9"])
+def test_a_socks_proxy_that_cannot_be_used_is_one_message(hub, root, monkeypatch, proxy):
+    monkeypatch.setenv("all_proxy", proxy)
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    monkeypatch.setattr("huggingface_hub.utils._http._GLOBAL_CLIENT", None)
+    with pytest.raises(SpeedrunError, match=r"all_proxy.*pip install socksio"):
+        sources.identify("hf://datasets/me/text", root)
+    assert client.current_commit("me/text", "main") is None
 
 
 def test_shards_at_any_address_are_used(hub, root):

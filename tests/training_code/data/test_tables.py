@@ -7,6 +7,7 @@ import lzma
 import math
 
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
@@ -19,6 +20,7 @@ from training_code.data.text import documents
 from training_code.errors import SpeedrunError
 
 LINES = jsonl(DOCUMENTS)
+ONE_COLUMN = "\n".join('"' + document.replace('"', '""') + '"' for document in DOCUMENTS)
 RECORDS = [{"id": i, "text": document} for i, document in enumerate(DOCUMENTS)]
 
 
@@ -32,6 +34,12 @@ def sheet(texts=DOCUMENTS, column="text", **dialect):
 def parquet(columns, **options):
     out = io.BytesIO()
     pq.write_table(pa.table(columns), out, **options)
+    return out.getvalue()
+
+
+def feather(columns):
+    out = io.BytesIO()
+    pa.feather.write_feather(pa.table(columns), out, chunksize=3)
     return out.getvalue()
 
 
@@ -97,13 +105,15 @@ SAVED = {
     .replace("\n", "\r\n")
     .encode("utf-8-sig"),
     "titled.csv": "My corpus\n\n" + sheet(),
-    "one-column.csv": "text\n" + "\n".join('"' + d.replace('"', '""') + '"' for d in DOCUMENTS),
+    "one-column-titled.csv": 'My corpus, 2024\n""\ntext\n' + ONE_COLUMN,
+    "one-column.csv": "text\n" + ONE_COLUMN,
     "tabs.csv": sheet(delimiter="\t"),
     "spreadsheet.tsv": sheet(delimiter="\t"),
     "all-quoted.tsv": sheet(delimiter="\t", quoting=csv.QUOTE_ALL),
     "unicode.tsv.gz": gzip.compress(sheet(delimiter="\t").replace("\n", "\r\n").encode("utf-16")),
     "plain.parquet": parquet({"id": range(7), "Text": DOCUMENTS}, row_group_size=3),
     "bytes.parquet": parquet({"text": [document.encode() for document in DOCUMENTS]}),
+    "plain.feather": feather({"id": range(7), "text": DOCUMENTS}),
     "parquet-without-extension": parquet({"content": DOCUMENTS}),
 }
 
@@ -284,6 +294,7 @@ FUZZED = (
         "packed.jsonl.xz",
         "plain.parquet",
     ),
+    *("plain.feather", "wrapped.json"),
 )
 
 

@@ -23,9 +23,13 @@ def resolve(address: str, root: Path) -> tuple[Pinned, Pin]:
             f"{address} is not the address of a data set. "
             "Write it as hf://datasets/OWNER/NAME[@REVISION][/PATH]."
         )
-    revision, wanted = uri.revision or "main", PurePosixPath(uri.path_in_repo)
+    revision, wanted = uri.revision or "main", path_in(address)
     found = pinned(address, root, lambda: _ask(address, uri.id, revision, wanted))
     return found, Pin(uri.id, revision, found.files[0].revision)
+
+
+def path_in(address: str) -> PurePosixPath:
+    return PurePosixPath(parse_hf_uri(address).path_in_repo)
 
 
 def _ask(address: str, repo: str, revision: str, wanted: PurePosixPath) -> Pinned:

@@ -5,14 +5,14 @@ from typing import Any
 
 FIELDS = ("messages", "conversations", "conversation")
 
-_TURNS = {"role": "content", "from": "value"}
+_TURNS = ({"role", "content"}, {"from", "value"})
 """Who speaks and what is said, as OpenAI and ShareGPT call them."""
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
 def is_conversation(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and any(set(keys) <= first.keys() for keys in _TURNS.items())
+    return isinstance(first, dict) and any(keys <= first.keys() for keys in _TURNS)
 
 
 def text_of(value: Any) -> str:
@@ -23,19 +23,21 @@ def text_of(value: Any) -> str:
         return ""
     if not isinstance(value, list):
         raise TypeError(value)
-    return "\n\n".join(filter(None, map(_turn if is_conversation(value) else _part, value)))
+    return "\n\n".join(filter(None, map(_turn_or_part, value)))
 
 
-def _turn(turn: Any) -> str:
-    for who, what in _TURNS.items():
-        if isinstance(turn, dict) and isinstance(role := turn.get(who), str):
-            calls = turn.get("tool_calls") or turn.get("function_call")
-            said = text_of(turn.get(what)), calls and json.dumps(calls, default=str)
-            return f"{_ROLES.get(role, role)}: " + "\n".join(filter(None, said))
-    raise TypeError(turn)
+def _turn_or_part(item: Any) -> str:
+    if not isinstance(item, dict):
+        return text_of(item)
+    role = _first_of(item, "role", "from", "speaker")
+    said = text_of(_first_of(item, "content", "value", "text"))
+    if calls := _first_of(item, "tool_calls", "function_call"):
+        said = f"{said}\n{json.dumps(calls, default=str)}".lstrip("\n")
+    # OpenAI gives each part a type, and those such as images have no text.
+    if item.keys().isdisjoint({"content", "value", "text", "type"}) and not said:
+        raise TypeError(item)
+    return f"{_ROLES.get(str(role), role)}: {said}" if role else said
 
 
-def _part(part: Any) -> str:
-    """OpenAI gives each part a type, and those such as images have no text."""
-    has_parts = isinstance(part, dict) and ("text" in part or "type" in part)
-    return text_of(part.get("text") if has_parts else part)
+def _first_of(item: dict[str, Any], *keys: str) -> Any:
+    return next((item[key] for key in keys if item.get(key) is not None), None)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from xopen import xopen
 
-from training_code.data.listing import format_of
+from training_code.data.listing import TOKEN_FORMATS, format_of
 from training_code.data.tables.text import TextFile
 from training_code.errors import SpeedrunError
 
@@ -14,7 +14,6 @@ _READABLE = {
     b"PAR1\x15": "parquet",
     b"ARROW1\0\0": "arrow",
     b"\xff\xff\xff\xff": "arrow",
-    b"\x93NUMPY": "npy",
 }
 _UNPACK = "and name the folder that it gives"
 _UNREADABLE = {
@@ -27,6 +26,7 @@ _UNREADABLE = {
     rb"\xd0\xcf\x11\xe0": "an Office document. Save it as text or CSV",
     rb"SQLite format 3\0": "a database. Save the table as CSV or JSONL",
 }
+_SIGNATURES = [(re.compile(signature), what) for signature, what in _UNREADABLE.items()]
 _JSON_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"')
 _HEAD_BYTES = 512
 
@@ -38,10 +38,10 @@ class NoDataError(SpeedrunError):
 def detect(file: TextFile) -> str:
     """One of `listing.format_of`'s names."""
     named, start = format_of(file.path), head(file.path, _HEAD_BYTES)
-    for signature, what in _UNREADABLE.items():
-        if re.match(signature, start):
+    for signature, what in _SIGNATURES:
+        if signature.match(start):
             raise NoDataError(f"{file} is {what}.")
-    if named == "shard":  # tokens without a header can start like anything
+    if named in TOKEN_FORMATS:  # tokens without a header can start like anything
         return named
     for signature, format in _READABLE.items():
         if start.startswith(signature):

@@ -66,6 +66,8 @@ def _table(file: TextFile, columns: Columns) -> Values | None:
     with _at_first_line(file):
         if columns.are_in(outline):
             fields = columns.find(tuple(outline)).fields
+            if len(fields) == 1 and _are_records(outline[fields[0]]):
+                return _under(file, fields[0])
             return _zipped(file, fields) if all(_is_column(outline[f]) for f in fields) else None
         if isinstance(names := outline.get("columns"), list) and _is_grid(outline.get("data")):
             names = list(map(str, names))
@@ -87,7 +89,7 @@ def _wrapped(record: Object, columns: Columns, alone: bool) -> str | None:
     if named := [key for key in lists if key in _WRAPPERS]:
         keys = named
     else:
-        keys = [k for k, v in lists.items() if isinstance(v[0], Object) and not is_conversation(v)]
+        keys = [key for key in lists if _are_records(lists[key])]
         prose = max((len(text) for text in _strings([record]) if " " in text), default=0)
         longest = max((len(text) for key in keys for text in _strings(lists[key])), default=0)
         if prose > (longest if alone else 0):
@@ -104,6 +106,11 @@ def _wrapped(record: Object, columns: Columns, alone: bool) -> str | None:
 def _strings(records: list[Any]) -> Iterator[str]:
     values = (value for item in records if isinstance(item, Object) for value in item.values())
     return (value for value in values if isinstance(value, str))
+
+
+def _are_records(value: Any) -> bool:
+    first = value[0] if value and isinstance(value, list) else None
+    return isinstance(first, Object) and not is_conversation(value)
 
 
 def _is_column(value: Any) -> bool:

@@ -44,7 +44,7 @@ class TextFile:
         """The text in pieces, none of them empty, with `\\n` for line ends."""
         line, newlines = 1, io.IncrementalNewlineDecoder(None, translate=True)
         try:
-            blocks = limits.within_expansion(self._unpack, self)
+            blocks = self._blocks()
             if self.encoding:
                 decoded = codecs.iterdecode(blocks, self.encoding)
             else:
@@ -89,6 +89,13 @@ class TextFile:
 
     def _not_text(self, line: int, cause: str) -> EncodingError:
         return EncodingError(*broken(self, line, f"{cause}.").args)
+
+    def _blocks(self) -> Iterator[bytes]:
+        with self.path.open("rb") as stored, xopen(stored, "rb", threads=0) as file:
+            if file is stored:  # not packed
+                yield from iter(lambda: stored.read(CHUNK_BYTES), b"")
+                return
+        yield from limits.within_expansion(self._unpack, self)
 
     def _unpack(self) -> Iterator[tuple[bytes, int, int]]:
         # With no threads, xopen starts no other program and reads no further than it must.

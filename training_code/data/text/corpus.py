@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from training_code.data import folders, shards, splits
+from training_code.data import folders, shards
 from training_code.data.hashes import content_hashes, recall, require_unchanged
-from training_code.data.listing import TOKEN_FORMATS, format_of
+from training_code.data.listing import TOKEN_FORMATS, format_of, relative
 from training_code.data.shards import Tokens
 from training_code.data.spec import (
     MAX_SHARD_TOKENS,
@@ -99,7 +99,7 @@ def prepare(source: Source, need: Need, root: Path, on_progress: OnProgress) -> 
     receipts = _made(source, wanted, root, on_progress)
     total = need.one_pass(source.name, [r.shard.tokens for r in receipts], enough(source, need))
     paths = [root / source.folder / receipt.shard.name for receipt in receipts]
-    files, names = folders.inspect(paths, need, root), splits.relative(source.paths)
+    files, names = folders.inspect(paths, need, root), relative(source.paths)
     found = folders.contents(paths, [str(names[index]) for index in receipts[0].files], root)
     found = dataclasses.replace(
         found,
@@ -160,8 +160,6 @@ class _Tokenizing:
     ) -> None:
         self._source, self._root, self._folder = source, root, root / source.folder
         self._receipts, self._on_progress = receipts, on_progress
-        self._starts: dict[int, int] = {}
-        """By file, the tokens before it."""
         if not (source.val_files or source.shard_tokens) and len(receipts) == 1:
             receipts.clear()  # the first two are made together
         self._tokens = sum(receipt.shard.tokens for receipt in receipts)
@@ -175,8 +173,7 @@ class _Tokenizing:
             return
         with self._stream(len(source.paths), _most_tokens(source, need)) as stream:
             if not receipts and source.shard_tokens:
-                val = self._write(self._take(stream, source.shard_tokens))
-                self._keep(ShardReceipt(val, *_end(stream), tuple(self._starts)))
+                self._keep(self._write_val(stream, self._take(stream, source.shard_tokens)))
             elif not receipts:
                 self._write_first_two(stream)
             held_out = None if _suffice(receipts, need) else self._held_out()
@@ -204,9 +201,9 @@ class _Tokenizing:
     def _write_named_val(self) -> None:
         files, most = self._source.val_files, self._source.shard_tokens or SHARD_TOKENS // 9
         with self._stream(files, most) as stream:
-            val = self._write(self._take(stream, most))
-            end = dataclasses.replace(_end(stream)[0], file=files, piece=0, tokens=0)
-            self._keep(ShardReceipt(val, end, False, tuple(self._starts)))
+            val = self._write_val(stream, self._take(stream, most))
+        training = dataclasses.replace(val.next, file=files, piece=0, tokens=0)
+        self._keep(dataclasses.replace(val, next=training, last=False))
 
     def _write_first_two(self, stream: TokenStream) -> None:
         """Validation takes a tenth of the text up to the end of the first training shard."""
@@ -218,8 +215,8 @@ class _Tokenizing:
                 spool.seek(start * shards.TOKEN.itemsize)
                 yield from shards.read_blocks(spool, tokens)
 
-            files = tuple(file for file, start in self._starts.items() if start < max(size, 1))
-            self._keep(ShardReceipt(self._write(spooled(0, size)), StreamPosition(), False, files))
+            val = self._write_val(stream, spooled(0, size))
+            self._keep(dataclasses.replace(val, next=StreamPosition(), last=False))
             held_out = HeldOut(spooled(0, size), spooled(size))
             train = self._write_train(
                 stream, spooled(size), held_out, _may_drop_repeats(self._source)
@@ -231,6 +228,11 @@ class _Tokenizing:
     def _held_out(self) -> HeldOut:
         val, *train = (shards.blocks_of(self._folder / r.shard.name) for r in self._receipts[:2])
         return HeldOut(val, itertools.chain(*train))
+
+    def _write_val(self, stream: TokenStream, tokens: Iterable[Tokens]) -> ShardReceipt:
+        shard = self._write(tokens)
+        _, documents = folders.census(self._folder / shard.name)
+        return ShardReceipt(shard, *_end(stream), stream.files_in(documents, shard.tokens))
 
     def _write_train(
         self, stream: TokenStream, tokens: Iterable[Tokens], held_out: HeldOut, drop: bool
@@ -249,7 +251,6 @@ class _Tokenizing:
 
     def _take(self, stream: TokenStream, tokens: int) -> Iterator[Tokens]:
         for block in stream.take(tokens):
-            self._starts.setdefault(stream.position.file, self._tokens)
             self._tokens += len(block)
             self._on_progress(f"Tokenizing {self._source.name}", self._tokens, None)
             yield block

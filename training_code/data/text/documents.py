@@ -60,8 +60,23 @@ def read(path: Path, names: Sequence[str] = (), encoding: str | None = None) -> 
         ) from None
 
 
+def is_of_turns(row: tables.Row) -> bool:
+    """Whether it has no text, so that its conversation was taken."""
+    return (
+        len(row.fields) == 1
+        and row.fields[0].lower() in conversations.FIELDS
+        and "text" in row.values
+    )
+
+
 def of_rows(rows: Iterable[tables.Row]) -> Iterator[Piece]:
     for row in rows:
+        # Such a string may be the conversation's id, or its turns as a spreadsheet spells them.
+        if is_of_turns(row) and isinstance(value := row.values["text"], str):
+            raise row.error(
+                f"{row.fields[0]!r} is {value!r:.40}, not a list of turns. Save it as JSONL, "
+                f"or take it as it is with --text-column {row.fields[0]}."
+            )
         try:
             texts = map(conversations.text_of, row.values.values())
             document = "\n\n".join([text for text in texts if text and not text.isspace()])

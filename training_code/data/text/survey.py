@@ -13,9 +13,8 @@ from xopen import xopen
 
 from training_code.data import tables
 from training_code.data.hashes import remembered
-from training_code.data.listing import TOKEN_FORMATS
+from training_code.data.listing import TOKEN_FORMATS, format_of
 from training_code.data.tables import formats
-from training_code.data.tables.conversations import is_conversation
 from training_code.data.tables.text import TextFile
 from training_code.data.text import documents
 from training_code.errors import SpeedrunError
@@ -46,26 +45,31 @@ class OnDisk:
 
 def kind_of(path: Path) -> str:
     """One of `choosing.Survey`'s kinds. A fault is left to the reader, if the file gets there."""
-    file = TextFile(path)
+    is_binary = format_of(path) in TOKEN_FORMATS
     try:
-        format = formats.detect(file)
-    except formats.NoDataError:
-        raise
-    except SpeedrunError:
-        return "plain"
-    if format == "shard" and int.from_bytes(formats.head(path, 4), "little") in _LLM_C_MAGICS:
-        return "shard"
-    try:
-        if format in TOKEN_FORMATS:
-            return "tokens" if next(documents.read(path), None) else "foreign"
-        if format == "text" and any(ends for _, ends in documents.sections(file)):
-            return "marked"
-        if format == "json" and (
-            row := next(tables.rows_of(file, format, documents.columns()), None)
+        return _kind(TextFile(path))
+    except SpeedrunError as error:
+        # torch saves a zip archive as .bin, and a pointer is never so large.
+        if isinstance(error, formats.NoDataError) and not (
+            is_binary and path.stat().st_size > 1024
         ):
-            return "conversations" if is_conversation(row.values["text"]) else "plain"
-    except SpeedrunError:
-        return "foreign" if format in TOKEN_FORMATS else "settings" if _is_object(path) else "plain"
+            raise
+        return "foreign" if is_binary else "settings" if _is_object(path) else "plain"
+
+
+def _kind(file: TextFile) -> str:
+    format = formats.detect(file)
+    if format == "shard" and int.from_bytes(formats.head(file.path, 4), "little") in _LLM_C_MAGICS:
+        return "shard"
+    if format in TOKEN_FORMATS:
+        from training_code.data.text import bare_tokens  # numpy is slow to import
+
+        ids = next(bare_tokens.read(file.path, format), None)
+        return "tokens" if ids is not None and ids.max() >= 256 else "foreign"
+    if format == "text" and any(ends for _, ends in documents.sections(file)):
+        return "marked"
+    if format == "json" and (row := next(tables.rows_of(file, format, documents.columns()), None)):
+        return "conversations" if documents.is_of_turns(row) else "plain"
     return "plain"
 
 

@@ -42,7 +42,9 @@ class StreamPosition:
 
 class TokenStream:
     def __init__(self, inputs: Sequence[Input], start: StreamPosition, workers: int) -> None:
-        self._batches = _encoded(_batched(inputs, replace(start, tokens=0)), workers)
+        self._before: dict[int, tuple[int, int]] = {}
+        """By file with any text, the documents and the ready-made tokens that came before it."""
+        self._batches = _encoded(self._batched(inputs, replace(start, tokens=0)), workers)
         self._held: Tokens = np.empty(0, TOKEN)
         self.position = start
         for _ in self.take(start.tokens):
@@ -64,29 +66,37 @@ class TokenStream:
     def close(self) -> None:
         self._batches.close()
 
+    def files_in(self, documents: int, tokens: int) -> tuple[int, ...]:
+        """Those that the stream's first `tokens` came from, in which so many `documents` start."""
+        end = max(documents, 1), max(tokens, 1)
+        return tuple(file for file, (d, t) in self._before.items() if d < end[0] and t < end[1])
 
-def _batched(
-    inputs: Sequence[Input], start: StreamPosition
-) -> Iterator[tuple[StreamPosition, list[Piece]]]:
-    """Pieces in batches of one file, each with where it starts. An empty batch marks the end."""
-    empty, fields = start.empty_documents, dict.fromkeys(start.fields)
-    for file in range(start.file, len(inputs)):
+    def _batched(
+        self, inputs: Sequence[Input], start: StreamPosition
+    ) -> Iterator[tuple[StreamPosition, list[Piece]]]:
+        """Pieces in batches, each with where it starts. The last is empty, and marks the end."""
         batch: list[Piece] = []
-        first, chars, empty_before = start.piece if file == start.file else 0, 0, empty
-        for index, piece in itertools.islice(enumerate(inputs[file]()), first, None):
-            if not piece.text:
-                empty += piece.opens
-                continue
-            batch.append(piece)
-            chars += len(piece.text) + len(ENDOFTEXT)
-            for field in piece.fields:
-                fields[field] = None
-            if chars >= _BATCH_CHARS:
-                yield StreamPosition(file, first, 0, empty_before, tuple(fields)), batch
-                batch, first, chars, empty_before = [], index + 1, 0, empty
-        if batch:
-            yield StreamPosition(file, first, 0, empty_before, tuple(fields)), batch
-    yield StreamPosition(len(inputs), 0, 0, empty, tuple(fields)), []
+        chars = documents = ready = 0
+        empty, fields, skipped = start.empty_documents, dict.fromkeys(start.fields), start.piece
+        for file in range(start.file, len(inputs)):
+            for index, piece in itertools.islice(enumerate(inputs[file]()), skipped, None):
+                if not piece.text:
+                    empty += piece.opens
+                    continue
+                if file not in self._before:
+                    self._before[file] = documents, ready
+                for field in piece.fields:
+                    fields[field] = None
+                documents += piece.opens
+                ready += len(piece.text) // TOKEN.itemsize if isinstance(piece.text, bytes) else 0
+                batch.append(piece)
+                chars += len(piece.text) + len(ENDOFTEXT)
+                if chars >= _BATCH_CHARS:
+                    yield replace(start, fields=tuple(fields)), batch
+                    start, batch, chars = StreamPosition(file, index + 1, 0, empty), [], 0
+            skipped = 0
+        yield replace(start, fields=tuple(fields)), batch
+        yield StreamPosition(len(inputs), 0, 0, empty, tuple(fields)), []
 
 
 def _encoded(
@@ -111,10 +121,11 @@ def _encoded(
 def _encode(encoding: tiktoken.Encoding, batch: list[Piece]) -> Tokens:
     """One call for the whole batch, because each call has to win the interpreter's lock back."""
     if ready := [piece.text for piece in batch if isinstance(piece.text, bytes)]:
+        assert len(ready) == len(batch), "a corpus is either text or tokens"
         return np.frombuffer(b"".join(ready), TOKEN)
     runs: list[list[str]] = [[]]
     for text, opens, _ in batch:
-        assert isinstance(text, str), "a batch is of one file"
+        assert isinstance(text, str)
         first, *others = _INSIDE_DELIMITER.split(text) if ENDOFTEXT in text else [text]
         if opens:
             runs[-1] += [ENDOFTEXT, first]
