@@ -42,7 +42,7 @@ concurrency:
 
 HOOK = Path(sysconfig.get_path("purelib"), "speedrun_dagster.pth")
 _HOOK_LINE = (
-    "import os, sys; 'dagster' in map(os.path.basename, sys.orig_argv[1:3])"
+    "import os, sys; {'dagster', 'dg'} & {*map(os.path.basename, sys.orig_argv[1:3])}"
     " and __import__('speedrun_assets.instance').instance.point_dagster_here()\n"
 )
 
@@ -165,7 +165,7 @@ def _fit_for_an_address(folder: Path) -> Path:
 
 
 def point_dagster_here() -> None:
-    """Give a plain `dagster` command our instance and our code. Python calls it at start-up.
+    """Give a plain `dagster` or `dg` command our instance and our code. Python calls it at start-up.
 
     Dagster has no file that could say the same: `dagster asset materialize` ignores
     `workspace.yaml`, and reads `.env` too late.

@@ -72,7 +72,7 @@ def listing(run: Run, runner: Runner, trainable: Trainable | None) -> dict[str, 
         "name": run.id.name,
         "owner": run.owner,
         "run_dir": runner.store.locate(run.id.path),
-        "problem": run.problem or (run.result and runner.runs.damage(run.result)),
+        "problem": run.problem or (run.result and runner.runs.damage(run.result, thorough=False)),
     }
     if job := run.job:
         figures |= {"scale": job.scale, "data": job.data.name, "seed": job.seed, "notes": job.notes}

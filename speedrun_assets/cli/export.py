@@ -81,6 +81,8 @@ def _write_script(asset: str, to: Path, settings: Settings) -> None:
     recipe = experiments[asset].resolve(scale, settings.overrides)
     if recipe.stop_at_target:
         raise SpeedrunError("A script trains to its last step. Add --set stop_at_target=false.")
+    if recipe.init_from:
+        raise SpeedrunError("A script starts from scratch. Add --set init_from=none.")
     changed = {k: new for k, (_, new) in difference(recipe, experiments[asset], scale).items()}
     name = caption(asset, changed).replace("\\", "/").replace('"', "'")  # for a docstring
     fitted = recipe.fitted(1, _H100_GIB if scale == "full" else None)

@@ -199,7 +199,7 @@ def prune(
     if yes or typer.confirm(f"Delete {decimal(sum(size for _, size, _ in rows))}?", err=True):
         freed = pruner.remove(found)  # first, since a database needs room even to shrink
         if history:
-            from speedrun_assets.history import delete
+            from speedrun_assets.cli.history import delete
 
             with opened(own_folder(runner.settings.home_path)) as instance:
                 delete(instance, history)
@@ -211,7 +211,7 @@ def _old_history(runner: Runner) -> dict[str, int]:
     folder = own_folder(runner.settings.home_path)
     if runner.settings.target != "local" or not (folder / DATABASES[0]).exists():
         return {}
-    from speedrun_assets.history import superseded  # Dagster is slow to import
+    from speedrun_assets.cli.history import superseded  # Dagster is slow to import
 
     ours = {*JOBS, *(run.asset for run in runner.runs.ids())}
     with suppress(SpeedrunError):

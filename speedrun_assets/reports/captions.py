@@ -23,7 +23,8 @@ def overrides(job: Job, trainable: Trainable | None) -> dict[str, Any]:
         return env | ({"args": shlex.join(job.args)} if job.args != trainable.args else {})
     if not (isinstance(trainable, Experiment) and isinstance(job, TrainJob)):
         return {}
-    return {name: now for name, (_, now) in difference(job.recipe, trainable, job.scale).items()}
+    changed = difference(job.recipe_asked, trainable, job.scale)
+    return {name: now for name, (_, now) in changed.items()}
 
 
 def difference(recipe: Recipe, other: Experiment, scale: Scale) -> dict[str, tuple[Any, Any]]:

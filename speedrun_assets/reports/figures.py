@@ -10,6 +10,7 @@ from modal_resources.runs import FinishedRun
 from training_code.recipes.gpt import GPTRecipe
 from training_code.runs import layout
 from training_code.runs.jobs import TrainJob
+from training_code.runs.remarks import remarks
 
 
 def summarize(run: FinishedRun, store: Store) -> dict[str, Any]:
@@ -41,6 +42,8 @@ def summarize(run: FinishedRun, store: Store) -> dict[str, Any]:
         "data_version": job.data.version,
         "seed": job.seed,
         "notes": job.notes,
+        "started_from": str(job.origin.run) if isinstance(job, TrainJob) and job.origin else None,
+        "remarks": remarks(job, result),
         "hardware": job.hardware,
         "device": result.device,
         "torch_version": result.torch_version,

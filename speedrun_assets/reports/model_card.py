@@ -8,6 +8,7 @@ from speedrun_assets.reports.captions import spell
 from speedrun_assets.reports.figures import bits_per_byte
 from speedrun_assets.reports.markup import markdown, markdown_table
 from training_code.recipes.gpt import GPTRecipe
+from training_code.runs.jobs import TrainJob
 
 _CARD = """\
 ---
@@ -53,6 +54,9 @@ def model_card(run: FinishedRun, recipe: GPTRecipe, config: dict[str, Any]) -> s
         "Bits per byte": bits and f"{bits:.4f}",
         "Data": f"{_without_folders(job.data.name)}, version {job.data.version}",
         "Tokenizer": f"GPT-2's first {job.data.vocab:,} tokens" if job.data.vocab else "GPT-2's",
+        "Started from": isinstance(job, TrainJob)
+        and job.origin
+        and f"the weights of {job.origin.run}",
         "Trained on": f"{final.tokens:,} tokens, in {final.step:,} updates",
         "Passes over the data": run.result.epochs and f"{run.result.epochs:.3g}",
         "Time": f"{final.train_time_s:,.1f} s on {job.hardware}",

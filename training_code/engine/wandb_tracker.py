@@ -17,7 +17,7 @@ from training_code.runs.layout import RunId
 
 GRACE_S = 45
 """How long a job that has ended waits for W&B."""
-URL_FILE, PROBLEM_FILE = "url", "problem"
+URL_FILE, NOTE_FILE = "url", "note"
 
 
 def is_offline() -> bool:
@@ -35,7 +35,7 @@ class Tracker:
     url: str | None = None
     """The run's page, known once the tracker is closed."""
     problem: str | None = None
-    """Why W&B did not get everything, known once the tracker is closed."""
+    """Why W&B lacks some or, offline, all of the run, known once the tracker is closed."""
 
     def __init__(self, run: RunId, home: Path) -> None:
         self._uploader: subprocess.Popen[bytes] | None = None
@@ -66,9 +66,9 @@ class Tracker:
                 uploader.kill()
                 cause = "it did not answer in time"
             self.url = _read(Path(scratch, URL_FILE))
-            if uploader.wait():
-                cause = _read(Path(scratch, PROBLEM_FILE)) or cause
-                self.problem = f"W&B is incomplete, but the run is not affected: {cause}"
+            failed, note = uploader.wait(), _read(Path(scratch, NOTE_FILE))
+            incomplete = f"W&B is incomplete, but the run is not affected: {note or cause}"
+            self.problem = incomplete if failed else note
 
 
 def _read(path: Path) -> str | None:

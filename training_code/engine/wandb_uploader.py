@@ -6,6 +6,7 @@ It follows the run's events until its standard input ends, and answers in files 
 import json
 import os
 import secrets
+import shlex
 import signal
 import sys
 import threading
@@ -17,7 +18,7 @@ from typing import Any
 
 import wandb
 
-from training_code.engine.wandb_tracker import GRACE_S, PROBLEM_FILE, URL_FILE, is_offline
+from training_code.engine.wandb_tracker import GRACE_S, NOTE_FILE, URL_FILE, is_offline
 from training_code.recipes.pairs import PairsRecipe
 from training_code.runs import codec, events, layout
 from training_code.runs.files import publish
@@ -38,6 +39,8 @@ def upload(job: TrainJob, home: Path, scratch: Path, ending: Future[str]) -> Non
     run_dir = home / job.run.path
     # Online, the client's files are of no later use, and stay off the run's volume.
     folder = Path(os.environ.get("WANDB_DIR") or (run_dir if is_offline() else scratch))
+    if not (run_dir / ID_FILE).exists():
+        _take_an_id(run_dir, home / (job.continues or job.run).path)
     run = _open(job, home, folder)
     if not is_offline() and run.url:
         publish(scratch / URL_FILE, run.url)
@@ -62,18 +65,31 @@ def upload(job: TrainJob, home: Path, scratch: Path, ending: Future[str]) -> Non
         run.finish(exit_code=0 if ended.get("done") else 1)  # sends the last rows
     if is_offline():
         publish(bookmark, str(last_row))  # not before, while rows may be in the client's buffer
+        earlier = [home / job.continues.path] if job.continues else []
+        publish(scratch / NOTE_FILE, _how_to_sync(run.id, [*earlier, folder]))
+
+
+def _take_an_id(run_dir: Path, earlier: Path) -> None:
+    """That of the run which it continues, if any, and how far that got offline."""
+    for bookmark in earlier.glob("wandb/*.last-row"):
+        publish(run_dir / "wandb" / bookmark.name, bookmark.read_text())
+    # Not the fingerprint: team mates share that, and W&B never frees a deleted run's id.
+    known = earlier / ID_FILE
+    publish(run_dir / ID_FILE, known.read_text() if known.exists() else secrets.token_hex(8))
+
+
+def _how_to_sync(run_id: str, folders: list[Path]) -> str:
+    sessions = f"offline-run-*-{run_id}"
+    found = [f.absolute() / "wandb" for f in folders if any(f.glob(f"wandb/{sessions}"))]
+    patterns = " ".join(f"{shlex.quote(str(folder))}/{sessions}" for folder in found)
+    return f"W&B is offline. To upload this run's files: wandb sync {patterns}"
 
 
 def _open(job: TrainJob, home: Path, folder: Path) -> wandb.Run:
-    # Not the fingerprint: team mates share that, and W&B never frees a deleted run's id.
-    id_file = home / job.run.path / ID_FILE
-    if not id_file.exists():
-        earlier = home / (job.continues or job.run).path / ID_FILE
-        publish(id_file, earlier.read_text() if earlier.exists() else secrets.token_hex(8))
     folder.mkdir(parents=True, exist_ok=True)
     return wandb.init(
         project=os.environ.get("WANDB_PROJECT") or job.recipe.wandb_project,
-        id=id_file.read_text().strip(),
+        id=(home / job.run.path / ID_FILE).read_text().strip(),
         resume="allow",
         name=str(job.run),
         notes=job.notes or None,
@@ -156,7 +172,7 @@ def main(home: Path, run: Path, scratch: Path) -> int:
     try:
         upload(codec.read(TrainJob, home / run / layout.JOB), home, scratch, ending)
     except Exception as error:
-        publish(scratch / PROBLEM_FILE, str(error) or type(error).__name__)
+        publish(scratch / NOTE_FILE, str(error) or type(error).__name__)
         return 1
     wandb.teardown()
     return 0

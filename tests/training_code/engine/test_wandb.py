@@ -166,13 +166,23 @@ def test_a_run_that_diverges_is_marked_as_failed(tmp_path, server):
     assert server.exit_code == 1
 
 
-def test_offline_a_later_attempt_sends_only_new_rows(tmp_path, monkeypatch):
+def test_offline_later_attempts_send_only_new_rows_and_say_where_they_are(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     job = pairs_job(tmp_path)
-    for steps in (range(1, 301), range(301, 601)):
-        assert mirror(job, tmp_path, [("train", step) for step in steps]).problem is None
-    first, second = (session.rows for session in synced(tmp_path / job.run.path))
-    assert first and second and steps_with("loss", first + second) == list(range(1, 601))
+    # As after --resume: another folder, whose history comes from the run that it continues.
+    later = pairs_job(tmp_path, "b" * 16, continues=job.run)
+    for attempt, steps in ((job, range(1, 201)), (job, range(201, 401)), (later, range(1, 601))):
+        said = mirror(attempt, tmp_path, [("train", step) for step in steps]).problem
+
+    sessions = [session for each in (job, later) for session in synced(tmp_path / each.run.path)]
+    logged = [steps_with("loss", session.rows) for session in sessions]
+    assert logged == [list(range(first, first + 200)) for first in (1, 201, 401)]
+    named = subprocess.check_output(
+        f"ls -d {said.partition('wandb sync')[2]}", shell=True, text=True
+    )
+    assert named.split() == sorted(
+        map(str, tmp_path.glob(f"{layout.RUNS}/*/*/wandb/offline-run-*"))
+    )
 
 
 @pytest.mark.exhaustive  # the client sends rows every 15 s
