@@ -1,0 +1,79 @@
+"""The Triton kernel, run on a CPU by Triton's interpreter."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.meta_gpu import meta_gpu
+from tests.support.modded import CPU, PretendGpu
+from training_code.ops import preflight
+from training_code.ops.mlp import choose_mlp, fused_mlp, plain_mlp
+
+GPU = PretendGpu(device=CPU.device, dtype=torch.bfloat16, compiled=True)
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    from training_code.ops import relu2_matmul as module
+
+    monkeypatch.setattr(module, "_kernel", interpreter.InterpretedFunction(module._kernel.fn))
+    monkeypatch.setattr(module, "_multiprocessors", lambda device: 3)
+    return module
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    monkeypatch.setattr(preflight, "capability", lambda device: preflight.HOPPER)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "neurons"),
+    [(1, 8, 32), (128, 64, 256), (150, 136, 544)],  # the last overhangs a tile on every side
+)
+def test_it_gives_the_plain_values_and_gradients(kernel, tokens, width, neurons):
+    torch.manual_seed(0)
+    x, upstream = torch.randn(2, 2, tokens, width)
+    operands = [
+        t.clone().requires_grad_() for t in (x, *torch.randn(2, neurons, width) / width**0.5)
+    ]
+
+    def run(mlp):
+        out = mlp(*operands)
+        return out, torch.autograd.grad(out, operands, upstream)
+
+    torch.testing.assert_close(run(fused_mlp), run(plain_mlp), rtol=1e-4, atol=1e-4)
+
+
+def test_a_nan_is_not_lost(kernel):
+    x, up = torch.ones(2, 8), torch.ones(32, 8)
+    x[0, 0] = torch.nan
+    assert fused_mlp(x, up, up).isnan().all(dim=1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(("slope", "chosen"), [(2, fused_mlp), (2.1, plain_mlp)])
+def test_a_wrong_kernel_gives_way_and_says_why(kernel, hopper, monkeypatch, slope, chosen):
+    def matmul(x, weight, squares):  # the interpreter has no bfloat16
+        p = x.float() @ weight.float().T
+        return (p.relu() ** 2 if squares is None else slope * squares.float().sqrt() * p).bfloat16()
+
+    monkeypatch.setattr(kernel, "relu2_matmul", matmul)
+    mlp, name = choose_mlp(GPU, 8)
+    assert mlp is chosen
+    assert ("Triton kernel failed: it differs" in name) == (chosen is plain_mlp)
+
+
+def test_a_kernel_that_cannot_run_gives_way_and_says_why(hopper):
+    mlp, name = choose_mlp(GPU, 8)
+    assert mlp is plain_mlp
+    assert name.startswith("plain (the Triton kernel failed: ")
+
+
+def test_only_a_compiling_hopper_in_bfloat16_tries_it():
+    with meta_gpu(1) as gpu:
+        hopper = gpu.runtime
+    assert choose_mlp(hopper, 768)[0] is fused_mlp
+    others = GPU, replace(hopper, compiled=False), replace(hopper, dtype=torch.float32)
+    for runtime, width in (*((other, 768) for other in others), (hopper, 36)):
+        assert choose_mlp(runtime, width) == (plain_mlp, "plain")
