@@ -15,6 +15,8 @@ from training_code.ops.layers import matmul, matmul_into
 from training_code.ops.softmax import SoftCap, choose_softmax
 
 _CPU_CHUNK_TOKENS = 512
+_MAX_UNSHIFTED_CAP = 40
+"""Up to e⁴⁰, a softmax's total and the gradients that it divides stay inside float32's range."""
 
 
 class Head:
@@ -32,6 +34,8 @@ class Head:
         scaled = (x * row_scale).to(self.dtype)
         if self.grad.dtype == self.dtype:
             matmul_into(self.grad, slopes.T, scaled, add=True)
+        elif self.grad.is_cuda:  # cuBLAS adds into float32, and never rounds the product
+            torch.addmm(self.grad, slopes.T, scaled, out_dtype=self.grad.dtype, out=self.grad)
         else:
             self.grad.add_(slopes.T @ scaled)
         return matmul(slopes, self.weight) * row_scale
@@ -59,6 +63,8 @@ class FusedLoss:
     def __init__(self, runtime: Runtime, cap: SoftCap | None = None) -> None:
         self._cap = cap
         self._softmax = choose_softmax(runtime, cap)
+        unshifted = runtime.on_gpu and cap and cap.limit <= _MAX_UNSHIFTED_CAP
+        self._unshifted = runtime.compile(_unshifted_slopes) if unshifted else None
         self._chunk_tokens = LOSS_CHUNK_TOKENS if runtime.on_gpu else _CPU_CHUNK_TOKENS
         self._buffer = torch.empty(0)
 
@@ -67,7 +73,7 @@ class FusedLoss:
         """Each target's negative log-likelihood, [tokens, k]."""
         nll = torch.empty_like(targets, dtype=torch.float32)
         for rows, _, logits in self._chunks(hidden, head):
-            nll[rows], _, _ = self._score(logits, targets[rows])
+            nll[rows] = self._score(logits, targets[rows])[0]
         return nll
 
     @torch.no_grad()
@@ -79,11 +85,12 @@ class FusedLoss:
         d_hidden = torch.empty_like(hidden)
         row_weight = weights.sum(-1, keepdim=True)
         shares = (weights / row_weight).nan_to_num_()  # a row may have no weight at all
-        for rows, x, slopes in self._chunks(hidden, head):
-            nll[rows], picked, total = self._score(slopes, targets[rows])
+        for rows, x, logits in self._chunks(hidden, head):
+            nll[rows], picked, slopes, total = self._score(logits, targets[rows])
             pull = shares[rows] * total * (self._cap.slope(picked) if self._cap else 1)
             slopes.scatter_add_(1, targets[rows], -pull.to(slopes.dtype))
             d_hidden[rows] = head.backward(x, slopes, row_weight[rows] / total)
+            del slopes  # before the next chunk's exist
         return nll, d_hidden
 
     def _chunks(self, hidden: Tensor, head: Head) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -97,10 +104,23 @@ class FusedLoss:
             head.logits(x, logits)
             yield rows, x, logits
 
-    def _score(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The targets' losses and capped logits, and the softmax's total. Overwrites `logits`."""
+    def _score(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The targets' losses and capped logits, the slopes and their total. Spends `logits`."""
         picked = logits.gather(1, targets).float()
         if self._cap:
             picked = self._cap(picked)
+            if self._unshifted:
+                slopes, total = self._unshifted(logits, self._cap)
+                return total.log() - picked, picked, slopes, total
         top, total = self._softmax(logits)
-        return top - picked + total.log(), picked, total
+        return top - picked + total.log(), picked, logits, total
+
+
+def _unshifted_slopes(logits: Tensor, cap: SoftCap) -> tuple[Tensor, Tensor]:
+    """A cap bounds the logits, so one pass does, with none to find the largest.
+
+    The slopes are a new tensor, because Inductor overwrites an input by way of a copy.
+    """
+    capped = cap(logits.float())
+    powers = capped.exp()
+    return (powers * cap.slope(capped)).to(logits.dtype), powers.sum(-1, keepdim=True)
