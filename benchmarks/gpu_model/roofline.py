@@ -23,7 +23,7 @@ BF16_FLOPS_PER_S, FP8_FLOPS_PER_S, ATTENTION_FLOPS_PER_S = 650e12, 1200e12, 300e
 LAUNCH_S = 2e-6
 
 _MATMULS = {  # where each one's left operand stands among its tensors, and its rate
-    **dict.fromkeys(("mm", "bmm"), (0, BF16_FLOPS_PER_S)),
+    **dict.fromkeys(("mm", "bmm", "relu2_matmul"), (0, BF16_FLOPS_PER_S)),
     **dict.fromkeys(("addmm", "addmm_", "baddbmm"), (1, BF16_FLOPS_PER_S)),
     **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), (0, FP8_FLOPS_PER_S)),
 }

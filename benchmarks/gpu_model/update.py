@@ -20,7 +20,7 @@ from benchmarks.gpu_model import null_gpu
 from benchmarks.gpu_model.roofline import Cost, charging
 from training_code.engine.runtime import Runtime
 from training_code.families import Trainer, build_trainer
-from training_code.modded import preflight
+from training_code.ops import preflight
 from training_code.recipes.ladder_steps import LADDER
 from training_code.recipes.records import MODDED
 from training_code.verify.harness import synthetic_data
@@ -44,7 +44,8 @@ def main() -> None:
         for name, cost in sorted(costs.items(), key=lambda item: -item[1].seconds):
             print(
                 f"{1e3 * cost.seconds / updates:7.2f} ms {cost.launches / updates:6.1f} launches "
-                f"{cost.bytes / updates / 1e9:6.2f} GB {cost.flops / updates / 1e12:6.2f} TFLOP  {name}",
+                f"{cost.bytes / updates / 1e9:6.2f} GB {cost.flops / updates / 1e12:6.2f} TFLOP  "
+                f"{name}",
                 file=sys.stderr,
             )
     figures = {
@@ -92,7 +93,7 @@ def _trainer(asset: str, home: Path) -> Trainer:
     recipe = experiment.resolve("full", changes).fitted(RANKS, MEMORY_GIB)
     runtime = Runtime.detect(recipe, device)
     # The preflight builds and launches its kernels, but they leave no values to compare.
-    with mock.patch.object(preflight, "_compare", return_value=0.0):
+    with mock.patch.object(preflight, "compare", return_value=0.0):
         trainer = build_trainer(recipe, synthetic_data(home, recipe), home, runtime)
     # FlashAttention 3 is an optional package. The model gives PyTorch's own kernel the same rate.
     choices = [choice.partition("(FlashAttention 3")[0] for choice in trainer.choices.values()]

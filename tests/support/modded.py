@@ -69,9 +69,14 @@ def train_with_checkpoints(home, runtime):
     states["midway"] = run(small_trainer(home, runtime), range(5))  # Adam's gradient is pending
     resumed = small_trainer(home, runtime)
     resumed.load(states["midway"])
+    with resumed.unchanged():
+        resumed.warm_up()
     states["resumed"] = run(resumed, range(5, 10))
     deferring = small_trainer(home, PretendGpu(**vars(runtime)))
-    run(deferring, range(5))
+    for step in range(5):
+        deferring.update(step)
+    with deferring.unchanged():  # with a gradient that is still on each rank
+        deferring.warm_up()
     return states | {"as on GPUs": run(deferring, range(5, 10))}
 
 

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from training_code.engine.runtime import Runtime
 from training_code.ladder.trainer import LadderTrainer
-from training_code.modded.preflight import random_bfloat16
 from training_code.modded.trainer import ModdedTrainer
 from training_code.ops import attention
 from training_code.ops.loss import FusedLoss, Head
+from training_code.ops.preflight import random_bfloat16
 from training_code.ops.softmax import SoftCap
 from training_code.optim import muon
 from training_code.optim.cautious_adam import CautiousAdam
@@ -143,7 +143,7 @@ def check_gradients(runtime: Runtime, recipe: ModdedRecipe, home: Path) -> Itera
         for weight in trainer.model.state_dict().values():  # so that no branch hides behind a zero
             weight.add_(torch.randn_like(weight), alpha=0.3 / recipe.width**0.5)
         losses = trainer.backward(0)
-        grads = {name: grad_of(weight) for name, weight in trainer.model.named_parameters()}
+        grads = trainer.gradients()
         # A scalar's or a gate's gradient is a sum that may nearly cancel, so these count as one.
         small = [grads.pop(name) for name in list(grads) if "gate" in name or not grads[name].ndim]
         grads["the scalars and gates"] = torch.cat([grad.float().flatten() for grad in small])

@@ -1,15 +1,19 @@
 """The record's attention layer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from training_code.modded.parts import Gate, embedding, previous, rms, scalar, uniform, zeros
+from training_code.modded.parts import Gate, Table, previous, rms, scalar, uniform, zeros
 from training_code.modded.rotary import Rotation
 from training_code.modded.windowed import Windowed
 from training_code.recipes.modded import ModdedRecipe
+
+Scaled = tuple[Tensor, Tensor]
+"""A layer's `qkv` and `out`, each times its scale."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,13 +50,14 @@ class Attention(nn.Module):
         self.out_scale = scalar(1.0)
         self.head_gate = Gate(recipe.heads)
         if role.value_embedding:
-            self.value_table = embedding(recipe.padded_vocab, recipe.width)
+            self.value_table = Table(recipe.padded_vocab, recipe.width)
             self.value_gate = Gate(recipe.heads)
 
-    def forward(self, x: Tensor, tokens: Tensor, reach: Reach, attend: Windowed) -> Tensor:
-        role = self.role
-        # The scales multiply the weights, which are far smaller than the activations.
-        qkv = F.linear(x, self.qkv_scale * self.qkv).unflatten(-1, (3 * self.heads, -1))
+    def forward(
+        self, x: Tensor, scaled: Scaled, tokens: Tensor, reach: Reach, attend: Windowed
+    ) -> Tensor:
+        role, (qkv_weight, out_weight) = self.role, scaled
+        qkv = F.linear(x, qkv_weight).unflatten(-1, (3 * self.heads, -1))
         qk, v = qkv.split((2 * self.heads, self.heads), dim=2)  # [B, T, 2H, d] and [B, T, H, d]
         rotate = reach.paired_rotation if role.paired else reach.rotation
         q, k = rotate(rms(qk)).chunk(2, dim=2)  # QK norm: bounded scores allow a higher lr
@@ -73,7 +78,22 @@ class Attention(nn.Module):
         ).reshape(v.shape)
         # Softmax must attend to something. The gate lets a head with nothing to say stay silent.
         mixed = mixed * self.head_gate(x)[..., None]
-        return F.linear(mixed.flatten(2), self.out_scale * self.out)
+        return F.linear(mixed.flatten(2), out_weight)
+
+
+def scale_matrices(layers: Sequence[Attention]) -> dict[Attention, Scaled]:
+    """The scales multiply the weights, which are far smaller than the activations.
+
+    All layers go at once, because each would take a GPU eight launches of its own.
+    """
+
+    def scaled(matrices: list[Tensor], scales: list[Tensor]) -> Sequence[Tensor]:
+        product = torch.stack(matrices) * torch.stack(scales)[:, None, None]
+        return product.to(matrices[0].dtype).unbind()
+
+    qkv = scaled([layer.qkv for layer in layers], [layer.qkv_scale for layer in layers])
+    out = scaled([layer.out for layer in layers], [layer.out_scale for layer in layers])
+    return {layer: (qkv[index], out[index]) for index, layer in enumerate(layers)}
 
 
 def _offset_keys(k: Tensor) -> Tensor:

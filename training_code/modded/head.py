@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from training_code.engine.runtime import Runtime, to_device
-from training_code.ops.loss import Head
 from training_code.ops.softmax import SoftCap
 from training_code.recipes.modded import MICRO_BATCHES
 
@@ -17,7 +16,9 @@ The record writes it as 23·σ((logit + 5)/7.5). That is this plus 11.5, which a
 
 # Fixed scales need no pass to find a tensor's largest value. They are the published ones, and the
 # gradient's is divided as the loss is, so FP8 rounds as it does on eight ranks.
-_FP8_SCALES = (100 / 448, 1.6 / 448, 0.75 / 448 / MICRO_BATCHES)
+_X_SCALE, _WEIGHT_SCALE, _GRAD_SCALE = 100 / 448, 1.6 / 448, 0.75 / 448 / MICRO_BATCHES
+_CHUNK_TOKENS = 16_384
+"""It divides the micro-batches of every stage, so they all share its graphs."""
 
 
 def look_ahead(targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,67 +32,77 @@ def look_ahead(targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return ahead.clamp_min(0), weights * (ahead >= 0)
 
 
-class Fp8Head(Head):
+class Fp8Loss:
     """The head's matmuls are the model's largest, and FP8 has twice bfloat16's peak FLOPs.
 
-    Activations and weights take the more precise e4m3, and gradients the wider e5m2.
+    Activations and weights take the more precise e4m3, and gradients the wider e5m2. The logits are
+    read twice: for the softmax's total, and to write their gradient straight into FP8.
     """
 
-    def __init__(self, weight: Tensor, runtime: Runtime, grad: Tensor) -> None:
-        super().__init__(weight, torch.bfloat16, grad)
+    def __init__(self, weight: Tensor, grad: Tensor, runtime: Runtime) -> None:
+        """The weight's gradient is added into `grad`."""
+        self._weight, self._grad = weight.detach(), grad
         # Apart, because cuBLAS wants each one's address aligned.
-        self._scales = [to_device(torch.tensor(scale), runtime.device) for scale in _FP8_SCALES]
-        self._to_fp8, self._backward = runtime.compile(_to_fp8), runtime.compile(_backward)
-        self._both_orders = runtime.compile(_both_orders)
+        scales = (_X_SCALE, _WEIGHT_SCALE, _GRAD_SCALE)
+        self._scales = [to_device(torch.tensor(scale), runtime.device) for scale in scales]
+        self._to_fp8, self._score, self._slopes = map(runtime.compile, (_to_fp8, _score, _slopes))
         self.quantize()
 
     def quantize(self) -> None:
         """After the weight has changed. One cast then serves all of an update's matmuls."""
-        self._by_rows, self._by_columns = self._both_orders(self.weight, self._scales[1])
+        self._by_rows, self._by_columns = self._to_fp8(self._weight, _WEIGHT_SCALE)
 
-    def logits(self, x: Tensor, out: Tensor) -> None:
-        x_scale, weight_scale, _ = self._scales
-        torch._scaled_mm(
-            self._to_fp8(x, x_scale),
-            self._by_rows.T,
-            x_scale,
-            weight_scale,
-            out_dtype=out.dtype,
-            use_fast_accum=True,
-            out=out,
+    def __call__(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """As `FusedLoss.with_gradients`."""
+        d_hidden = torch.empty_like(hidden)
+        chunks = (whole.split(_CHUNK_TOKENS) for whole in (hidden, targets, weights, d_hidden))
+        return torch.cat(list(map(self._chunk, *chunks))), d_hidden
+
+    def _chunk(self, x: Tensor, targets: Tensor, weights: Tensor, d_x: Tensor) -> Tensor:
+        x_scale, weight_scale, grad_scale = self._scales
+        x_rows, x_columns = self._to_fp8(x, _X_SCALE)
+        logits = torch._scaled_mm(
+            x_rows, self._by_rows.T, x_scale, weight_scale, out_dtype=x.dtype, use_fast_accum=True
         )
-
-    def backward(self, x: Tensor, slopes: Tensor, row_scale: Tensor) -> Tensor:
-        assert self.grad is not None
-        return self._backward(x, slopes, row_scale, self._by_columns, self.grad, *self._scales)
-
-
-def _backward(
-    x: Tensor,
-    slopes: Tensor,
-    row_scale: Tensor,
-    weight: Tensor,
-    weight_grad: Tensor,
-    x_scale: Tensor,
-    weight_scale: Tensor,
-    grad_scale: Tensor,
-) -> Tensor:
-    """An FP8 matmul wants its left operand stored by rows, and its right one by columns."""
-    by_rows, by_columns = _both_orders(slopes * row_scale, grad_scale, torch.float8_e5m2)
-    _, x = _both_orders(x, x_scale)
-    weight_grad.add_(
-        torch._scaled_mm(by_columns.T, x, grad_scale, x_scale, out_dtype=torch.float32)
-    )
-    return torch._scaled_mm(by_rows, weight, grad_scale, weight_scale, out_dtype=torch.bfloat16)
+        nll, row_scale = self._score(logits, targets, weights)
+        rows, columns = self._slopes(logits, row_scale, targets, weights)
+        del logits
+        torch._scaled_mm(
+            rows, self._by_columns, grad_scale, weight_scale, out_dtype=x.dtype, out=d_x
+        )
+        self._grad += torch._scaled_mm(
+            columns.T, x_columns, grad_scale, x_scale, out_dtype=torch.float32
+        )
+        return nll
 
 
-def _to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Tensor:
-    largest = torch.finfo(dtype).max  # beyond it, e4m3 has only NaN
-    return (x.float() / scale).clamp(-largest, largest).to(dtype)
+def _score(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The targets' losses, and each row's weight over its softmax's total."""
+    total = _capped(logits).exp().sum(-1, keepdim=True)  # at most e²³ each, so it needs no maximum
+    nll = total.log() - _capped(logits.gather(1, targets))
+    return nll, weights.sum(-1, keepdim=True) / total
 
 
-def _both_orders(
-    x: Tensor, scale: Tensor, dtype: torch.dtype = torch.float8_e4m3fn
+def _slopes(
+    logits: Tensor, row_scale: Tensor, targets: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
-    by_rows = _to_fp8(x, scale, dtype)
+    """The logits' gradient, as `_to_fp8` gives it."""
+    capped, words = _capped(logits), torch.arange(logits.size(1), device=logits.device)
+    d_capped = row_scale * capped.exp()
+    for target, weight in zip(targets.split(1, dim=1), weights.split(1, dim=1), strict=True):
+        d_capped = d_capped - weight * (words == target)
+    return _to_fp8(d_capped * CAP.slope(capped - CAP.limit), _GRAD_SCALE, torch.float8_e5m2)
+
+
+def _capped(logits: Tensor) -> Tensor:
+    """In the record's own form, since a GPU computes σ faster than tanh."""
+    return 2 * CAP.limit * ((logits.float() + CAP.shift) * (2 / CAP.scale)).sigmoid()
+
+
+def _to_fp8(
+    x: Tensor, scale: float, dtype: torch.dtype = torch.float8_e4m3fn
+) -> tuple[Tensor, Tensor]:
+    """Stored by rows and by columns, as an FP8 matmul wants its left and its right operand."""
+    largest = torch.finfo(dtype).max  # beyond it, e4m3 has only NaN
+    by_rows = (x.float() / scale).clamp(-largest, largest).to(dtype)
     return by_rows, by_rows.T.contiguous().T

@@ -1,16 +1,19 @@
 """The record's network, from tokens to the state that the head reads."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from training_code.engine.runtime import to_device
 from training_code.modded import rotary
-from training_code.modded.attention import Attention, Reach, Role
+from training_code.modded.attention import Attention, Reach, Role, scale_matrices
 from training_code.modded.embeddings import Smear, bigram_rows
 from training_code.modded.head import CAP
-from training_code.modded.parts import Gate, embedding, rms, scalar, uniform, zeros
+from training_code.modded.parts import Gate, Table, rms, scalar, uniform, zeros
 from training_code.modded.windowed import Banded, Windowed
+from training_code.ops.mlp import Mlp, plain_mlp
 from training_code.recipes.modded import ModdedRecipe
 from training_code.recipes.modded_schedule import Windows
 
@@ -31,45 +34,54 @@ SKIP_FROM, SKIP_TO, BACKOUT_FROM = 3, 6, 7
 
 
 class MLP(nn.Module):
-    def __init__(self, width: int) -> None:
+    """ReLU² beats GELU, and is cheaper."""
+
+    def __init__(self, width: int, form: Mlp) -> None:
         super().__init__()
+        self.form = form
         self.up = uniform(4 * width, width, gain=0.5)
         self.down = zeros(4 * width, width)  # like `up`, so that NorMuon's rows are the neurons
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.up).relu().square() @ self.down  # ReLU²: beats GELU, and is cheaper
+        return self.form(x, self.up, self.down)
 
 
 class ModdedLayer(nn.Module):
-    def __init__(self, recipe: ModdedRecipe, role: Role | None) -> None:
+    def __init__(self, recipe: ModdedRecipe, role: Role | None, mlp: Mlp) -> None:
         super().__init__()
         self.resid_scale = scalar(1.1)
         self.x0_scale = scalar(0.0)
         self.bigram_scale = scalar(0.1)
         self.attention = Attention(recipe, role) if role else None
-        self.mlp = MLP(recipe.width)
+        self.mlp = MLP(recipe.width, mlp)
 
     def forward(
-        self, x: Tensor, x0: Tensor, bigram: Tensor, tokens: Tensor, reach: Reach, attend: Windowed
+        self,
+        x: Tensor,
+        x0: Tensor,
+        bigram: Tensor,
+        attention: Callable[[Attention, Tensor], Tensor],
     ) -> Tensor:
         # Embedding shortcuts: every layer sees the token afresh, so none has to carry it along.
         x = self.resid_scale * x + self.x0_scale * x0 + self.bigram_scale * bigram
         if self.attention is not None:
-            x = x + self.attention(rms(x), tokens, reach, attend)
+            x = x + attention(self.attention, rms(x))
         out: Tensor = x + self.mlp(rms(x))
         return out
 
 
 class ModdedGPT(nn.Module):
-    def __init__(self, recipe: ModdedRecipe, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, recipe: ModdedRecipe, dtype: torch.dtype = torch.float32, mlp: Mlp = plain_mlp
+    ) -> None:
         super().__init__()
         self.recipe = recipe
         self.head = nn.Parameter(0.005 * torch.randn(recipe.padded_vocab, recipe.width))
-        self.embed = embedding(recipe.padded_vocab, recipe.width)
+        self.embed = Table(recipe.padded_vocab, recipe.width)
         self.embed.weight.detach().copy_(self.head.detach())  # the optimizer keeps them tied
         self.smear = Smear()
-        self.bigram = embedding(recipe.bigram_rows, recipe.width)
-        self.layers = nn.ModuleList(ModdedLayer(recipe, role) for role in ROLES)
+        self.bigram = Table(recipe.bigram_rows, recipe.width)
+        self.layers = nn.ModuleList(ModdedLayer(recipe, role, mlp) for role in ROLES)
         self.skip_gate = Gate()
         self.skip_logit = scalar(-1.5)
         self.backout_scale = scalar(0.5)
@@ -81,11 +93,18 @@ class ModdedGPT(nn.Module):
         """[B, T] to [B, T, D]. Of all the parts, only `attend` knows where documents end."""
         x = x0 = rms(self.smear(self.embed(tokens)))
         bigram = self.bigram(bigram_rows(tokens, self.recipe.bigram_rows))
+        scaled = scale_matrices(
+            [layer.attention for layer in self.layers if layer.attention is not None]
+        )
+
+        def attention(layer: Attention, x: Tensor) -> Tensor:
+            return layer.forward(x, scaled[layer], tokens, reach, attend)
+
         outputs: list[Tensor] = []
         for index, layer in enumerate(self.layers):
             if index == SKIP_TO:  # Skip connection: reuses what the first long window found.
                 x = x + 2 * self.skip_logit.sigmoid() * self.skip_gate(x0) * outputs[SKIP_FROM]
-            x = layer(x, x0, bigram, tokens, reach, attend)
+            x = layer(x, x0, bigram, attention)
             outputs.append(x)
         # Backout: removes what the earlier layers wrote as context, and not as a prediction.
         return rms(x - self.backout_scale * outputs[BACKOUT_FROM])
@@ -101,12 +120,6 @@ class ModdedGPT(nn.Module):
             rotation=rotary.Rotation.of(radians, tokens, 1, self.head.dtype),
             paired_rotation=rotary.Rotation.of(radians, tokens, 2, self.head.dtype),
         )
-
-    def use_sparse_gradients(self, sparse: bool) -> None:
-        """Embeddings add to their gradient only in the rows that were used. It cannot compile."""
-        for module in self.modules():
-            if isinstance(module, nn.Embedding):
-                module.sparse = sparse
 
     def document_starts(self, tokens: Tensor) -> Tensor:
         starts = tokens == self.recipe.bos

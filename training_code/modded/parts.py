@@ -1,6 +1,7 @@
 """Small parts that several techniques share."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,11 +31,6 @@ def zeros(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape))
 
 
-def embedding(rows: int, width: int) -> nn.Embedding:
-    table: nn.Embedding = nn.Embedding.from_pretrained(torch.zeros(rows, width), freeze=False)
-    return table
-
-
 def previous(x: Tensor, first: Tensor) -> Tensor:
     """[B, T, ...] moved one token later, with `first` in the gap."""
     return torch.cat((first, x[:, :-1]), dim=1)
@@ -49,3 +45,32 @@ class Gate(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x[..., :GATE_CHANNELS], self.weight).sigmoid()
+
+
+class Table(nn.Module):
+    """An embedding that starts at zero."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.weight = zeros(rows, width)
+        self.grad: Tensor | None = None
+        """If set, a backward pass adds into its rows, and builds no gradient of the whole table."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if self.grad is None:
+            return F.embedding(rows, self.weight)
+        found: Tensor = _Lookup.apply(self.weight, rows, self.grad)
+        return found
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rows: Tensor, grad: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, grad)
+        return F.embedding(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, d_found: Tensor) -> tuple[None, None, None]:
+        rows, grad = ctx.saved_tensors
+        grad.index_add_(0, rows.flatten(), d_found.flatten(0, -2).to(grad.dtype))
+        return None, None, None

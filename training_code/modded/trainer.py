@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -14,21 +15,24 @@ from training_code.data.shards import Tokens, validation_sequences
 from training_code.data.spec import Dataset
 from training_code.engine.runtime import Runtime, to_device
 from training_code.families import State, Trainer
-from training_code.modded.head import CAP, Fp8Head, look_ahead
+from training_code.modded.head import CAP, Fp8Loss, look_ahead
 from training_code.modded.loader import Cursor, PackingLoader
 from training_code.modded.model import ModdedGPT
 from training_code.modded.optimizer import ModdedOptimizer
+from training_code.modded.parts import Table
 from training_code.modded.preflight import choose_attention, choose_head
 from training_code.modded.windowed import Windowed
 from training_code.ops.cpu.library import with_kernels
 from training_code.ops.loss import FusedLoss, Head
-from training_code.optim.gradients import grad_of
+from training_code.ops.mlp import choose_mlp, fused_mlp, plain_mlp
+from training_code.optim.gradients import add_gradients
 from training_code.recipes.modded import MICRO_BATCHES, ModdedRecipe
-from training_code.runs.trace_format import BACKWARD, DATA, FORWARD, OPTIMIZER, SYNC
+from training_code.runs.trace_format import BACKWARD, DATA, FORWARD, HEAD, OPTIMIZER, SYNC
 
 
 class ModdedTrainer(Trainer):
     model: ModdedGPT
+    choices: dict[str, str]
 
     def __init__(
         self, recipe: ModdedRecipe, data: Dataset, data_dir: Path, runtime: Runtime
@@ -42,18 +46,6 @@ class ModdedTrainer(Trainer):
             data_dir / data.val.name, recipe.val_tokens, recipe.val_micro_tokens
         )
 
-        with runtime.device:
-            self.model = model = ModdedGPT(recipe, runtime.dtype)
-        self.optimizer = ModdedOptimizer(model, recipe, runtime)
-        self._loss = FusedLoss(runtime, CAP)
-        head, grad = model.head, grad_of(model.head)
-        self._head = Fp8Head(head, runtime, grad) if fp8 else Head(head, runtime.dtype, grad)
-        self._reach = functools.lru_cache(maxsize=1)(model.reach)
-        # A GPU gets a static graph for each stage. A CPU would take longer to compile those than
-        # to train, so there only the loss and Adam are compiled.
-        self._forward = runtime.compile(model.forward) if runtime.on_gpu else model.forward
-        model.use_sparse_gradients(not runtime.on_gpu)
-
         compiled = "compiled" if runtime.on_gpu else "loss and Adam compiled"
         self.choices = {
             "precision": runtime.precision,
@@ -62,12 +54,32 @@ class ModdedTrainer(Trainer):
             "head": head_name,
         }
 
+        model, self.optimizer = self._build()
+        self.model, self._loss = model, FusedLoss(runtime, CAP)
+        head_grad = self.optimizer.grads[model.head]
+        self._fp8_loss = Fp8Loss(model.head, head_grad, runtime) if fp8 else None
+        self._reach = functools.lru_cache(maxsize=1)(model.reach)
+        self._forward = runtime.compile(model.forward)  # a static graph for each stage
+
+    def _build(self) -> tuple[ModdedGPT, ModdedOptimizer]:
+        recipe, runtime = self.recipe, self.runtime
+        fused, choice = choose_mlp(runtime, recipe.width)
+        self.choices |= choice
+        with runtime.device:
+            model = ModdedGPT(recipe, runtime.dtype, fused_mlp if fused else plain_mlp)
+        tables = [module for module in model.modules() if isinstance(module, Table)]
+        # A GPU adds rows in any order, which only float32 makes harmless.
+        in_float32 = [model.head, *(table.weight for table in tables if runtime.on_gpu)]
+        optimizer = ModdedOptimizer(model, recipe, runtime, in_float32)
+        for table in tables:
+            table.grad = optimizer.grads[table.weight]
+        return model, optimizer
+
     @with_kernels
     def update(self, step: int) -> Mapping[str, Tensor | float]:
         losses = self.backward(step)
         with record_function(SYNC):
-            self.runtime.sum_over_ranks(losses)
-            self.optimizer.start_sync(step)
+            self.optimizer.start_sync(step, losses)
         with record_function(OPTIMIZER):
             self.optimizer.step(step)
         lr_factor = self._schedule.lr_factor(step)
@@ -94,19 +106,30 @@ class ModdedTrainer(Trainer):
             shares = torch.tensor(self._schedule.look_ahead(step)) / MICRO_BATCHES
             shares = to_device(shares, self.runtime.device)
 
-        head, losses = self._head, []
-        if isinstance(head, Fp8Head):
-            head.quantize()
+        score, losses = self._training_loss(), []
         for inputs, next_tokens, attend in passes:
             with record_function(FORWARD):
                 reach = self._reach(self._schedule.windows(step), tokens)
                 hidden = self._forward(inputs, reach, attend).flatten(0, 1)
+            with record_function(HEAD):
                 targets, weights = look_ahead(next_tokens, shares)
-            with record_function(BACKWARD):
-                nll, d_hidden = self._loss.with_gradients(hidden.detach(), head, targets, weights)
-                hidden.backward(d_hidden)
+                nll, d_hidden = score(hidden.detach(), targets=targets, weights=weights)
                 losses.append(torch.stack((nll[:, 0].sum() / MICRO_BATCHES, (nll * weights).sum())))
+            with record_function(BACKWARD):
+                add_gradients(hidden, d_hidden, self.optimizer.grads)
         return torch.stack(losses).sum(0) / tokens
+
+    def gradients(self) -> dict[str, Tensor]:
+        """What `backward` has added since the last reduction, by parameter."""
+        return {name: self.optimizer.grads[p] for name, p in self.model.named_parameters()}
+
+    def _training_loss(self) -> Callable[..., tuple[Tensor, Tensor]]:
+        """With the head's weight as it is now."""
+        if self._fp8_loss:
+            self._fp8_loss.quantize()
+            return self._fp8_loss
+        head = Head(self.model.head, self.runtime.dtype, self.optimizer.grads[self.model.head])
+        return functools.partial(self._loss.with_gradients, head=head)
 
     @with_kernels
     @torch.no_grad()
@@ -132,6 +155,13 @@ class ModdedTrainer(Trainer):
             weight.copy_(state.tensors[f"model.{name}"])
         self.optimizer.load(state.tensors)
         self.loader.seek(Cursor(**state.values["loader"]))
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        position = self.loader.position
+        with self.optimizer.unchanged():
+            yield
+        self.loader.seek(position)
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         self.model.load_state_dict(weights)

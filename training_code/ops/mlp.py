@@ -27,15 +27,15 @@ def fused_mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return out.view(x.shape)
 
 
-def choose_mlp(runtime: Runtime, width: int) -> tuple[Mlp, str]:
-    """The form to train with, and its name with the reason why no faster one runs."""
+def choose_mlp(runtime: Runtime, width: int) -> tuple[bool, dict[str, str]]:
+    """Whether to train with `fused_mlp`, and a line for `choices` if it was tried."""
     # The tiles fill a Hopper's shared memory, and its copy engine wants rows of whole 16 bytes.
     suits = preflight.capability(runtime.device) == preflight.HOPPER and width % 8 == 0
     if not (suits and runtime.compiled and runtime.dtype == torch.bfloat16):
-        return plain_mlp, "plain"
+        return False, {}
     if fault := preflight.fault(partial(check_fused, width, runtime.device)):
-        return plain_mlp, f"plain (the Triton kernel failed: {fault})"
-    return fused_mlp, "ReLU² in Triton matmuls"
+        return False, {"MLP": f"plain (the Triton kernel failed: {fault})"}
+    return True, {"MLP": "fused in Triton"}
 
 
 @torch.enable_grad()

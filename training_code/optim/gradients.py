@@ -1,6 +1,7 @@
 """All of a model's gradients in one buffer for each dtype, summed over ranks once per update."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -86,6 +87,17 @@ class Gradients:
             for buffer in self._buffers:
                 buffer.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
+
+
+def add_gradients(output: Tensor, d_output: Tensor, sums: Mapping[Tensor, Tensor]) -> None:
+    """A backward pass that adds each parameter's gradient to its sum, all in a few launches."""
+    grads = torch.autograd.grad(output, list(sums), d_output, allow_unused=True)
+    by_dtype = defaultdict(list)
+    for total, grad in zip(sums.values(), grads, strict=True):
+        if grad is not None:
+            by_dtype[grad.dtype].append((total, grad))
+    for pairs in by_dtype.values():
+        torch._foreach_add_(*zip(*pairs, strict=True))
 
 
 def grad_of(parameter: nn.Parameter) -> Tensor:

@@ -17,8 +17,7 @@ FULL = MODDED.resolve("full")
 WIDTH, VOCAB = 768, 50304
 TABLE_BYTES = 2 * VOCAB * WIDTH
 MATRIX_BYTES = 2 * (40 + 24 * 4) * WIDTH**2  # 22 MLP matrices are padded to 24
-# Five banks of scalars and gates, each padded to a multiple of 8.
-SMALL_BYTES = 4 * (48 + 16) + 2 * (16 + 16 + 15 * 6 * 12)
+SMALL_BYTES = 4 * (45 + 11 + 12 + 12 + 15 * 6 * 12)  # the scalars and gates, in float32
 
 
 @pytest.fixture(autouse=True)
@@ -84,13 +83,13 @@ def test_a_stage_is_one_graph_whatever_its_rates_and_documents(tmp_path):
 def test_tables_travel_on_odd_steps_only_and_embed_not_while_tied(step, tables, tmp_path):
     banks, size_bytes = 2, MATRIX_BYTES
     if tables:  # the bigram table is one bank, as large as five others
-        banks, size_bytes = banks + 5 + tables - 4, size_bytes + SMALL_BYTES + tables * TABLE_BYTES
+        banks, size_bytes = banks + tables - 4, size_bytes + tables * TABLE_BYTES
     with meta_gpu(8, compiled=False) as gpu:
         trainer = build(gpu, tmp_path)
         trainer.backward = lambda step: torch.zeros(2, device="meta")
         trainer.update(step)
         assert gpu.traffic() == {
-            "all_reduce": (1, 8),
+            "all_reduce": (1, 8 + SMALL_BYTES if tables else 8),  # with the two losses
             "reduce_scatter": (banks, size_bytes),
             "all_gather": (banks, size_bytes),
         }
@@ -120,8 +119,8 @@ def test_dtypes_are_the_published_ones_and_all_logits_never_exist(tmp_path):
     with meta_gpu(8, rank=7, compiled=False) as gpu:
         trainer = build(gpu, tmp_path)
         with Matmuls() as matmuls:
-            metrics = trainer.update(1)
-        assert gpu.traffic()["all_reduce"] == (1, 8)  # the backward pass sends nothing
+            metrics = trainer.update(1027)
+        assert gpu.traffic()["all_reduce"] == (1, 8 + SMALL_BYTES)  # backward sends nothing
         state = trainer.state().tensors
 
     assert trainer.choices["head"] == "FP8"
@@ -133,8 +132,11 @@ def test_dtypes_are_the_published_ones_and_all_logits_never_exist(tmp_path):
         (e5m2, e4m3, torch.bfloat16),
         (e5m2, e4m3, torch.float32),
     }
-    assert matmuls.largest < 16_384 * VOCAB
+    assert matmuls.largest == 16_384 * VOCAB  # a third of the logits
     assert (metrics["train_loss"].shape, metrics["train_loss"].dtype) == ((), torch.float32)
+    assert {trainer.gradients()[name].dtype for name in ("head", "bigram.weight")} == {
+        torch.float32
+    }
     assert sum(p.numel() for p in trainer.model.parameters()) // 10**6 == 539
     assert (state["mlp.master"].shape, state["mlp.master"].dtype) == (
         (22, 4 * WIDTH, WIDTH),

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.modded import CPU, SMALL, randomize
+from training_code.modded import head
 from training_code.modded.embeddings import bigram_rows
-from training_code.modded.head import CAP, Fp8Head, look_ahead
+from training_code.modded.head import CAP, Fp8Loss, look_ahead
 from training_code.modded.model import ModdedGPT
 from training_code.modded.windowed import Banded
 from training_code.ops.loss import FusedLoss, Head
@@ -27,9 +28,9 @@ def test_weights_start_as_published():
     torch.manual_seed(0)
     weights = ModdedGPT(SMALL.changed({"heads": 6, "head_dim": 16})).state_dict()
     assert torch.equal(weights.pop("embed.weight"), weights["head"])
-    head = weights.pop("head")
-    assert head.std() == pytest.approx(0.005, rel=0.03)
-    assert head.abs().max() > 3 * 0.005  # normal, and not uniform
+    drawn = weights.pop("head")
+    assert drawn.std() == pytest.approx(0.005, rel=0.03)
+    assert drawn.abs().max() > 3 * 0.005  # normal, and not uniform
     for name, weight in weights.items():
         kind = name.rpartition(".")[2]
         if kind in ("qkv", "up"):
@@ -93,43 +94,50 @@ def test_look_ahead_stops_at_the_end_of_each_micro_batch():
     assert targets[weights > 0].tolist() == [5, 0, 0, 7, 7, 8, 9, 9, 1, 1]
 
 
-def test_the_fp8_head_multiplies_what_the_published_scales_round_to():
+@pytest.mark.parametrize("chunk_tokens", [16, 32])
+def test_the_fp8_loss_multiplies_what_the_published_scales_round_to(chunk_tokens, monkeypatch):
     def rounded(x, scale, dtype):
         return (x.float() / scale).to(dtype).float() * scale
 
+    monkeypatch.setattr(head, "_CHUNK_TOKENS", chunk_tokens)
     torch.manual_seed(0)
     x, weight = torch.randn(32, 16).bfloat16(), (0.2 * torch.randn(48, 16)).bfloat16()
     # From large to so small that e5m2 loses it, which shows the gradient's scale.
-    slopes, row_scale = torch.randn(32, 48).bfloat16(), torch.logspace(-2, -10, 32)[:, None]
+    weights = torch.logspace(-1, -9, 32)[:, None] * torch.tensor([1, 0.5, 0.2])
+    targets = torch.randint(6, (32, 3))  # some coincide
     x8 = rounded(x, 100 / 448, torch.float8_e4m3fn)
     weight8 = rounded(weight, 1.6 / 448, torch.float8_e4m3fn)
-    grad8 = rounded(8 * slopes * row_scale, 0.75 / 448, torch.float8_e5m2) / 8
+    logits = (x8 @ weight8.T).bfloat16().float().requires_grad_()
+    nll = -CAP(logits).log_softmax(-1).gather(1, targets)
+    (d_logits,) = torch.autograd.grad(nll, logits, weights)
+    grad8 = rounded(8 * d_logits, 0.75 / 448, torch.float8_e5m2) / 8
 
-    head, logits = Fp8Head(weight, CPU, grad=torch.zeros(48, 16)), torch.empty(32, 48).bfloat16()
-    head.logits(x, logits)
-    d_x = [head.backward(x, slopes, row_scale) for _ in range(2)][-1]
-    torch.testing.assert_close(logits, (x8 @ weight8.T).bfloat16())
+    loss = Fp8Loss(weight, grad := torch.zeros(48, 16), CPU)
+    got_nll, d_x = [loss(x, targets, weights) for _ in range(2)][-1]
+    torch.testing.assert_close(got_nll, nll)
     torch.testing.assert_close(d_x, (grad8 @ weight8).bfloat16(), atol=1e-14, rtol=0.016)
-    torch.testing.assert_close(head.grad, 2 * grad8.T @ x8)
+    torch.testing.assert_close(grad, 2 * grad8.T @ x8)
 
 
-def test_the_fp8_head_saturates_where_e4m3_would_give_nan():
-    head = Fp8Head(torch.full((16, 16), 9.0), CPU, grad=torch.zeros(16, 16))
-    logits = torch.empty(16, 16).bfloat16()
-    head.logits(torch.ones(16, 16).bfloat16(), logits)
-    assert logits.float().mean() == pytest.approx(16 * 1.6, rel=0.02)
+def test_the_fp8_loss_saturates_where_e4m3_would_give_nan():
+    def nll(largest):
+        weight = torch.zeros(16, 16).index_fill_(0, torch.tensor(0), largest)
+        loss, ones = Fp8Loss(weight, torch.zeros(16, 16), CPU), torch.ones(16, 1)
+        return loss(torch.ones(16, 16).bfloat16(), ones.long(), ones)[0]
+
+    assert torch.equal(nll(9.0), nll(1.6))
+    assert (nll(1.6) > nll(1.4)).all()
 
 
-def test_the_loss_through_the_fp8_head_is_close_to_the_plain_one():
+def test_the_fp8_loss_is_close_to_the_plain_one():
     torch.manual_seed(0)
     hidden, weight = torch.randn(64, 32).bfloat16(), (0.2 * torch.randn(128, 32)).bfloat16()
     targets, weights = look_ahead(torch.randint(128, (2, 32)), torch.tensor([1, 0.5, 0.2]) / 8)
+    grads = torch.zeros(2, 128, 32)
 
-    def run(head):
-        nll, d_hidden = FusedLoss(CPU, CAP).with_gradients(hidden, head, targets, weights)
-        return nll, d_hidden.float(), head.grad
-
-    fast = run(Fp8Head(weight, CPU, torch.zeros(128, 32)))
-    plain = run(Head(weight, torch.float32, torch.zeros(128, 32)))
-    for got, expected, bound in zip(fast, plain, (0.01, 0.08, 0.08), strict=True):
-        assert 0 < (got - expected).norm() / expected.norm() < bound
+    fast = Fp8Loss(weight, grads[0], CPU)(hidden, targets, weights)
+    plain_head = Head(weight, torch.float32, grads[1])
+    plain = FusedLoss(CPU, CAP).with_gradients(hidden, plain_head, targets, weights)
+    pairs = *zip(fast, plain, strict=True), grads
+    for (got, expected), bound in zip(pairs, (0.01, 0.08, 0.08), strict=True):
+        assert 0 < (got.float() - expected).norm() / expected.norm() < bound

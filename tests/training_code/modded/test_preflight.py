@@ -1,6 +1,7 @@
 """The preflight, with a flash kernel that follows FlashAttention's documentation on a CPU."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from unittest import mock
 
@@ -9,11 +10,13 @@ import torch
 from torch.nn import attention as torch_attention
 
 from tests.support.modded import CPU, SMALL, PretendGpu, small_trainer
-from training_code.modded import preflight, windowed
-from training_code.modded.preflight import choose_attention, choose_head
+from training_code.modded import windowed
+from training_code.modded.preflight import check_fp8, choose_attention, choose_head
 from training_code.modded.trainer import ModdedTrainer
 from training_code.modded.windowed import Banded, Flash
+from training_code.ops import preflight
 from training_code.ops.emulation import EmulatedBfloat16
+from training_code.recipes.records import MODDED
 from training_code.verify.plain.modded import PlainModdedTrainer
 
 A100, L40S, H100, B200 = (8, 0), (8, 9), (9, 0), (10, 0)
@@ -38,6 +41,10 @@ def one_slot_short(*args, scale, window_size):
     return documented_varlen(*args, scale=scale, window_size=(window_size[0] - 1, 0))
 
 
+def without_scales(matmul, left, right, *scales, **options):
+    return matmul(left, right, *map(torch.ones_like, scales), **options)
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     def install(capability, own=documented_varlen, fa3=None):
@@ -48,7 +55,7 @@ def gpu(monkeypatch):
                 raise ModuleNotFoundError("No module named 'flash_attn_interface'")
             active.append(name)
 
-        monkeypatch.setattr(preflight, "_capability", lambda device: capability)
+        monkeypatch.setattr(preflight, "capability", lambda device: capability)
         monkeypatch.setattr(
             windowed, "varlen_attn", lambda *a, **k: (fa3 if active else own)(*a, **k)
         )
@@ -84,7 +91,7 @@ def test_a_missing_or_wrong_flash_attention_3_gives_way_and_says_why(gpu, fa3, w
 
 
 def test_without_any_flash_kernel_attention_is_banded(monkeypatch):
-    monkeypatch.setattr(preflight, "_capability", lambda device: A100)
+    monkeypatch.setattr(preflight, "capability", lambda device: A100)
     kernel, name = choose_attention(SMALL, GPU)  # torch's own has no CPU form
     assert kernel is Banded
     assert "flash attention failed" in name
@@ -92,10 +99,10 @@ def test_without_any_flash_kernel_attention_is_banded(monkeypatch):
 
 def test_a_wrong_fp8_matmul_gives_way_and_says_why(gpu, monkeypatch):
     gpu(H100)
-    monkeypatch.setattr(preflight.Fp8Head, "logits", lambda self, x, out: out.fill_(torch.nan))
+    monkeypatch.setattr(torch, "_scaled_mm", partial(without_scales, torch._scaled_mm))
     fp8, name = choose_head(SMALL, GPU)
     assert not fp8
-    assert name.startswith("bfloat16 (FP8 failed")
+    assert name.startswith("bfloat16 (FP8 failed: it differs")
 
 
 def test_the_recipe_can_turn_the_fast_kernels_off(gpu):
@@ -141,3 +148,7 @@ def test_flash_attention_3_is_given_no_reason_to_split_the_keys(per_token):
         Flash(starts, 2048, q.device)(q, q, q, window=896, scale=0.1, per_token=per_token)
     longest = kernel.call_args.args[5]
     assert heads * (longest // 128) >= 0.8 * 132  # its rule, in hopper/heuristics.h
+
+
+def test_rounding_alone_passes_the_fp8_check_at_full_width():
+    assert 0.03 < check_fp8(MODDED.resolve("full"), GPU) < 0.08

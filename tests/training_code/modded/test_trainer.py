@@ -9,6 +9,7 @@ from tests.support.language_jobs import language_job
 from tests.support.modded import (
     CPU,
     SMALL,
+    PretendGpu,
     assert_identical,
     on_two_ranks,
     randomize,
@@ -20,7 +21,9 @@ from training_code import loop
 from training_code.data.shards import open_shard
 from training_code.engine import checkpoints
 from training_code.errors import SpeedrunError
+from training_code.modded.loader import Cursor
 from training_code.modded.model import ModdedGPT
+from training_code.ops.emulation import EmulatedBfloat16
 from training_code.optim import cautious_adam
 from training_code.recipes import modded
 from training_code.runs import layout
@@ -30,7 +33,7 @@ from training_code.verify.plain.modded import PlainModdedTrainer
 def gradients(trainer, step):
     randomize(trainer.model)
     losses = trainer.backward(step)
-    return losses, {name: weight.grad for name, weight in trainer.model.named_parameters()}
+    return losses, trainer.gradients()
 
 
 @pytest.mark.parametrize(("step", "pass_tokens"), [(1, 8192), (4, 100), (9, 0)])
@@ -40,6 +43,22 @@ def test_the_gradient_is_the_plain_one_however_it_is_split(
     monkeypatch.setattr(modded, "_PASS_TOKENS", pass_tokens)
     fast, plain = small_trainer(tmp_path), small_trainer(tmp_path, family=PlainModdedTrainer)
     torch.testing.assert_close(gradients(fast, step), gradients(plain, step), rtol=1e-3, atol=1e-5)
+
+
+def test_a_gpu_adds_to_a_tables_gradient_what_bfloat16_would_round_away(tmp_path):
+    runtime = PretendGpu(device=CPU.device, dtype=torch.bfloat16)
+    trainer = small_trainer(tmp_path, runtime)
+    grads = trainer.gradients()
+    with EmulatedBfloat16():
+        trainer.backward(0)
+        alone = {name: grads[name].clone() for name in ("head", "embed.weight")}
+        large = 1000 * max(grad.abs().max() for grad in alone.values())
+        for name in alone:
+            grads[name].fill_(large)
+        trainer.loader.seek(Cursor())
+        trainer.backward(0)
+    for name, expected in alone.items():
+        assert (grads[name] - large - expected).norm() < 0.01 * expected.norm()
 
 
 def test_train_loss_is_the_next_tokens_loss_alone(tmp_path):

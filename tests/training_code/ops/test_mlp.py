@@ -52,28 +52,28 @@ def test_a_nan_is_not_lost(kernel):
     assert fused_mlp(x, up, up).isnan().all(dim=1).tolist() == [True, False]
 
 
-@pytest.mark.parametrize(("slope", "chosen"), [(2, fused_mlp), (2.1, plain_mlp)])
-def test_a_wrong_kernel_gives_way_and_says_why(kernel, hopper, monkeypatch, slope, chosen):
+@pytest.mark.parametrize(("slope", "right"), [(2, True), (2.1, False)])
+def test_a_wrong_kernel_gives_way_and_says_why(kernel, hopper, monkeypatch, slope, right):
     def matmul(x, weight, squares):  # the interpreter has no bfloat16
         p = x.float() @ weight.float().T
         return (p.relu() ** 2 if squares is None else slope * squares.float().sqrt() * p).bfloat16()
 
     monkeypatch.setattr(kernel, "relu2_matmul", matmul)
-    mlp, name = choose_mlp(GPU, 8)
-    assert mlp is chosen
-    assert ("Triton kernel failed: it differs" in name) == (chosen is plain_mlp)
+    fused, choice = choose_mlp(GPU, 8)
+    assert fused == right
+    assert ("Triton kernel failed: it differs" in choice["MLP"]) != right
 
 
 def test_a_kernel_that_cannot_run_gives_way_and_says_why(hopper):
-    mlp, name = choose_mlp(GPU, 8)
-    assert mlp is plain_mlp
-    assert name.startswith("plain (the Triton kernel failed: ")
+    fused, choice = choose_mlp(GPU, 8)
+    assert not fused
+    assert choice["MLP"].startswith("plain (the Triton kernel failed: ")
 
 
 def test_only_a_compiling_hopper_in_bfloat16_tries_it():
     with meta_gpu(1) as gpu:
         hopper = gpu.runtime
-    assert choose_mlp(hopper, 768)[0] is fused_mlp
+    assert choose_mlp(hopper, 768) == (True, {"MLP": "fused in Triton"})
     others = GPU, replace(hopper, compiled=False), replace(hopper, dtype=torch.float32)
     for runtime, width in (*((other, 768) for other in others), (hopper, 36)):
-        assert choose_mlp(runtime, width) == (plain_mlp, "plain")
+        assert choose_mlp(runtime, width) == (False, {})

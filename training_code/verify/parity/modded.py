@@ -14,7 +14,6 @@ from training_code.families import build_trainer
 from training_code.modded import rotary
 from training_code.modded.embeddings import bigram_rows
 from training_code.modded.trainer import ModdedTrainer
-from training_code.optim.gradients import grad_of
 from training_code.recipes.modded import MICRO_BATCHES, ModdedRecipe
 from training_code.verify.harness import Case, Deviation, deviations, write_dataset
 
@@ -139,7 +138,7 @@ def _draw_weights(case: Case, trainer: ModdedTrainer) -> float:
 
 def _first_grad_norms(trainer: ModdedTrainer) -> dict[str, Tensor]:
     trainer.backward(0)
-    grads = _as_in_case({name: grad_of(p) for name, p in trainer.model.named_parameters()})
+    grads = _as_in_case(trainer.gradients())
     grads["head"] += grads.pop("embed")
     return {name: trainer.runtime.sum_over_ranks(grad).norm() for name, grad in grads.items()}
 

@@ -13,6 +13,8 @@ from torch import Tensor
 from training_code.data.spec import Dataset
 from training_code.engine.runtime import Runtime, to_device
 from training_code.modded.attention import Reach
+from training_code.modded.model import ModdedGPT
+from training_code.modded.optimizer import ModdedOptimizer
 from training_code.modded.trainer import ModdedTrainer
 from training_code.modded.windowed import Windowed
 from training_code.recipes.modded import MICRO_BATCHES, ModdedRecipe
@@ -43,10 +45,14 @@ class PlainModdedTrainer(ModdedTrainer):
         super().__init__(recipe, data, data_dir, runtime)
         if not runtime.on_gpu:
             self._attention = Dense
-        self.model.use_sparse_gradients(False)
         self._compiled_losses = torch.compile(
             self._losses, fullgraph=True, dynamic=False, disable=not runtime.compiled
         )
+
+    def _build(self) -> tuple[ModdedGPT, ModdedOptimizer]:
+        with self.runtime.device:
+            model = ModdedGPT(self.recipe, self.runtime.dtype)
+        return model, ModdedOptimizer(model, self.recipe, self.runtime)
 
     def backward(self, step: int) -> Tensor:
         tokens = self._schedule.micro_tokens(step)
