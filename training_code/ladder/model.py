@@ -11,6 +11,7 @@ from training_code.engine.runtime import Runtime
 from training_code.ideas.hooks import Hooks, run_module
 from training_code.ops.attention import Mask, attend, choose_kernel, window_mask
 from training_code.ops.layers import add_and_norm, lookup, matmul, relu2, rms_norm, rotate
+from training_code.ops.mlp import choose_mlp, fused_mlp
 from training_code.ops.softmax import SoftCap
 from training_code.recipes.ladder import LadderRecipe
 
@@ -29,12 +30,14 @@ class GPT(nn.Module):
         self.cap = SoftCap(recipe.logit_cap, recipe.logit_cap) if recipe.logit_cap else None
         width, head_size = recipe.width, recipe.width // recipe.heads
         self.attention = choose_kernel(runtime, recipe.window, recipe.seq_len, head_size)
+        fusable = recipe.activation == "relu2" and not (recipe.code and "mlp" in recipe.code.hooks)
+        fused, self.mlp_choice = choose_mlp(runtime, width) if fusable else (False, {})
 
         self.embed = _DRAWS[recipe.embed_init](recipe.vocab, width)
         learned = {"learned": True, "rope": False}[recipe.positions]
         self.pos = _normal(recipe.seq_len, width) if learned else None
         self.layers = nn.ModuleList(
-            Layer(recipe, runtime.dtype, self.hooks) for _ in range(recipe.layers)
+            Layer(recipe, runtime.dtype, self.hooks, fused) for _ in range(recipe.layers)
         )
         rope = None if learned else _rope_cos_sin(recipe.seq_len, head_size)
         self.register_buffer("rope", rope, persistent=False)
@@ -72,10 +75,10 @@ class GPT(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, recipe: LadderRecipe, dtype: torch.dtype, hooks: Hooks) -> None:
+    def __init__(self, recipe: LadderRecipe, dtype: torch.dtype, hooks: Hooks, fused: bool) -> None:
         super().__init__()
         self.heads, self.norm_eps, self.dtype = recipe.heads, recipe.norm_eps, dtype
-        self.activation = _ACTIVATIONS[recipe.activation]
+        self.activation, self.fused = _ACTIVATIONS[recipe.activation], fused
         self.attention_scale = 1 / math.sqrt(2 * recipe.layers)
         width = recipe.width
         self.attention = hooks.module("attention", width, recipe.heads)
@@ -107,6 +110,8 @@ class Layer(nn.Module):
     def _mlp(self, x: Tensor) -> Tensor:
         if self.mlp is not None:
             return run_module(self.mlp, x)
+        if self.fused:
+            return fused_mlp(x, self.up.to(x.dtype), self.down.to(x.dtype))
         return matmul(self.activation(matmul(x, self.up.T)), self.down)
 
     def _add(self, x: Tensor, branch: Tensor, scale: float) -> tuple[Tensor, Tensor]:

@@ -247,6 +247,10 @@ class LadderTrainer(GPTTrainer):
     recipe: LadderRecipe
     model: GPT
 
+    def __init__(self, recipe: GPTRecipe, data: Dataset, data_dir: Path, runtime: Runtime) -> None:
+        super().__init__(recipe, data, data_dir, runtime)
+        self.choices = {**self.choices, **self.model.mlp_choice}
+
     def _new_model(self) -> GPT:
         return GPT(self.recipe, self.runtime)
 
