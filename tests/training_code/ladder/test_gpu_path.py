@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.ladder import full, toy, trainer_for
 from tests.support.meta_gpu import meta_gpu
-from training_code.ops import LOSS_CHUNK_TOKENS
+from training_code.ops import LOSS_CHUNK_TOKENS, preflight
 from training_code.verify.harness import write_dataset
 from training_code.verify.plain.ladder import plain_form
 
@@ -102,7 +102,10 @@ def test_long_sequences_hold_neither_a_dense_mask_nor_all_logits_and_multiply_in
     assert watch.matmul_dtypes == {torch.bfloat16}
 
 
-def test_the_memory_estimate_covers_what_a_sequence_keeps_for_the_backward_pass(tmp_path):
+def test_the_memory_estimate_covers_what_a_sequence_keeps_for_the_backward_pass(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(preflight, "capability", lambda device: (8, 0))  # a fused MLP keeps less
     recipe, kept = full(6, micro_batch=1), {}
 
     def keep(tensor):

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support.meta_gpu import meta_gpu
 from training_code.families import build_trainer
 from training_code.modded.windowed import Flash
+from training_code.ops import preflight
 from training_code.recipes.records import MODDED
 from training_code.verify.harness import write_dataset
 
@@ -54,7 +55,8 @@ def test_flash_attention_is_one_graph_for_any_number_of_documents():
 
 
 @pytest.mark.exhaustive
-def test_a_stage_is_one_graph_whatever_its_rates_and_documents(tmp_path):
+def test_a_stage_is_one_graph_whatever_its_rates_and_documents(tmp_path, monkeypatch):
+    monkeypatch.setattr(preflight, "capability", lambda device: (8, 9))  # a fused MLP keeps less
     kept = {}
 
     def keep(tensor):
