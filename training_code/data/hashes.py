@@ -17,6 +17,7 @@ CACHE = ".cache"
 
 # A file written within one tick of the file system's clock could change again unnoticed.
 _SETTLED_NS = 50_000_000
+_THREADED_BYTES = 2**18
 
 T = TypeVar("T")
 
@@ -41,6 +42,8 @@ def recall(kind: type[T], path: Path) -> T | None:
 
 
 def remembered(learn: Callable[[Path], T], paths: Sequence[Path], root: Path) -> list[T]:
+    if not paths:
+        return []
     cache = root / CACHE / f"{learn.__name__}.json"
     try:
         known = dict(json.loads(cache.read_bytes()))
@@ -54,9 +57,12 @@ def remembered(learn: Callable[[Path], T], paths: Sequence[Path], root: Path) ->
             for path, stat in zip(paths, stats, strict=True)
         ]
         new = [i for i, key in enumerate(keys) if key not in known]
-        with ThreadPoolExecutor(4) as pool:
-            facts = pool.map(learn, [paths[i] for i in new])
-            learned = {keys[i]: fact for i, fact in zip(new, facts, strict=True)}
+        with ThreadPoolExecutor(4) as pool:  # for small files, threads would only take turns
+            large = [i for i in new if stats[i].st_size >= _THREADED_BYTES]
+            futures = {i: pool.submit(learn, paths[i]) for i in large}
+            learned = {
+                keys[i]: futures[i].result() if i in futures else learn(paths[i]) for i in new
+            }
     except OSError as error:
         raise SpeedrunError(f"{error.filename} cannot be read: {error.strerror}.") from None
     if lasting := {keys[i]: learned[keys[i]] for i in new if stats[i].st_ctime_ns < settled_ns}:

@@ -1,6 +1,7 @@
 """Data as a job names it: where it comes from, how much a run needs, and what is on disk."""
 
 import bisect
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -115,7 +116,7 @@ class Source:
         from_hub = bool(self.hub_files) or self.type in ("hub-shards", "pairs-mrpc")
         return from_hub and not self.problem
 
-    @property
+    @functools.cached_property
     def paths(self) -> list[PurePath]:
         """Of its inputs, wherever they are."""
         return [*map(PurePath, self.files), *(PurePosixPath(file.path) for file in self.hub_files)]

@@ -145,6 +145,12 @@ def test_a_table_in_one_object_is_never_held_whole(folder, monkeypatch, table):
     assert read(folder, "a.json", json.dumps(table)) == MANY
 
 
+@pytest.mark.parametrize("other", [{"1": "D", "0": "B"}, {"0": "B"}])
+def test_columns_that_do_not_line_up_are_refused(folder, other):
+    with pytest.raises(SpeedrunError, match="do not have the same rows"):
+        read(folder, "a.json", lines({"a": {"0": "A", "1": "C"}, "b": other}), "a", "b")
+
+
 def test_records_under_two_keys_are_refused(folder):
     with pytest.raises(SpeedrunError, match="both 'train' and 'test'"):
         read(folder, "a.json", lines({"train": RECORDS, "test": RECORDS}))

@@ -123,21 +123,22 @@ def _is_grid(value: Any) -> bool:
 
 def _zipped(file: TextFile, fields: tuple[str, ...]) -> Values:
     """Columns that follow one another are read side by side, each by a scanner of its own."""
-    try:
-        for cells in zip(*(_under(file, field) for field in fields), strict=True):
-            yield (
-                cells[0][0],
-                Object([(f, cell) for f, (_, cell) in zip(fields, cells, strict=True)]),
-            )
-    except ValueError:
-        raise broken(file, 1, "its columns differ in length. Save it as JSONL.") from None
+    for cells in itertools.zip_longest(*(_cells(file, field) for field in fields)):
+        if None in cells or len({key for key, _, _ in cells}) > 1:
+            raise broken(file, 1, "its columns do not have the same rows. Save it as JSONL.")
+        yield cells[0][1], Object([*zip(fields, (value for _, _, value in cells), strict=True)])
 
 
 def _under(file: TextFile, wanted: str) -> Values:
+    return ((line, value) for _, line, value in _cells(file, wanted))
+
+
+def _cells(file: TextFile, wanted: str) -> Iterator[tuple[str, int, Any]]:
+    """The key, line and value of each member of the container under the key `wanted`."""
     scanner = Scanner(file)
     for key in scanner.members():
         if key == wanted and scanner.at_container():
-            yield from _items(scanner)
+            yield from ((row, scanner.line, scanner.value()) for row in scanner.members())
         else:
             _sample(scanner)
 
