@@ -10,6 +10,7 @@ import torch
 from tests.support import modded
 from tests.support.ladder import TRACK_3, track_3_failures
 from training_code.engine.runtime import Runtime
+from training_code.gpu_check.ranks import check_ranks
 from training_code.ops.emulation import EmulatedBfloat16
 from training_code.verify.parity import CASES, run_case
 
@@ -35,7 +36,9 @@ def test_case(case, compiled, tmp_path):
 
 @pytest.mark.soak
 def test_the_record_on_two_ranks_with_its_optimizer_sharded(tmp_path):
-    assert modded.on_two_ranks(modded.parity_failures, tmp_path) == [[], []]
+    deviations = check_ranks("cpu", tmp_path / "ranks")
+    assert len(deviations) > 200
+    assert [str(deviation) for deviation in deviations if not deviation.passed] == []
 
 
 @pytest.mark.soak

@@ -1,4 +1,4 @@
-"""`python -m training_code.gpu_check`: parity, kernels and speed on one GPU.
+"""`python -m training_code.gpu_check`: parity, kernels and speed on one GPU, and NCCL on two.
 
 It fails if any result is wrong. Speed is reported beside its target, and fails nothing.
 """
@@ -17,10 +17,11 @@ from pathlib import Path
 import torch
 
 from training_code.engine.runtime import Runtime
-from training_code.gpu_check import kernels, speed
+from training_code.gpu_check import kernels, ranks, speed
 from training_code.modded.head import CAP
-from training_code.modded.preflight import check_fp8, choose_attention, choose_head
+from training_code.modded.preflight import choose_attention, choose_head
 from training_code.ops import LOSS_CHUNK_TOKENS
+from training_code.ops.mlp import choose_mlp
 from training_code.ops.softmax import SoftCap
 from training_code.recipes.base import Scale
 from training_code.recipes.ladder_steps import LONG_SEQUENCES, MUON
@@ -102,6 +103,8 @@ def _correctness(runtime: Runtime, scale: Scale, home: Path) -> Iterator[Check]:
     if runtime.dtype == torch.bfloat16:  # which takes the record through flash attention
         case, mixed = parity.CASES / "modded_nanogpt.json", replace(runtime, compiled=False)
         yield f"parity in bf16, {case.stem}", judged(parity.run_case, case, home / "bf16", mixed)
+    if not runtime.on_gpu or torch.cuda.device_count() >= ranks.RANKS:
+        yield "parity on two ranks", judged(ranks.check_ranks, runtime.device.type, home / "ranks")
 
     # Sizes that end in a short chunk, and windows that end inside a block and on its edge.
     tokens, vocab = (LOSS_CHUNK_TOKENS + 64, MUON.vocab) if runtime.on_gpu else (70, 131)
@@ -133,13 +136,15 @@ def _correctness(runtime: Runtime, scale: Scale, home: Path) -> Iterator[Check]:
 def _record_kernels(runtime: Runtime, scale: Scale) -> str:
     """The record tests each kernel as it chooses it, and falls back from one that is wrong."""
     recipe = ModdedRecipe().at_scale(scale)
-    (_, attention), (fp8, head) = choose_attention(recipe, runtime), choose_head(recipe, runtime)
-    found = f"{attention}; the head in {head}"
+    (_, attention), (_, head) = choose_attention(recipe, runtime), choose_head(recipe, runtime)
+    fused, choice = choose_mlp(runtime, recipe.width)
+    mlp = choice.get("MLP", "plain")
+    found = f"{attention}; the head in {head}; the MLP {mlp}"
     # FlashAttention 3 is an optional package, and PyTorch's own kernel stands in for it.
-    if "flash attention failed" in attention or "failed" in head or "differs" in attention:
+    if "flash attention failed" in attention or "differs" in attention or "failed" in head + mlp:
         raise MismatchError(found)
-    if fp8:
-        found += f", off by {check_fp8(recipe, runtime):.1%} when compiled"
+    if fused:
+        found += f", at {speed.mlp_gain(recipe, runtime):.2f} times the speed of the plain one"
     return found
 
 

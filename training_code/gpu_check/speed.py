@@ -1,6 +1,7 @@
 """The record and ladder steps 3 and 6, each timed beside its plain form."""
 
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -8,9 +9,12 @@ from typing import Any
 
 import torch
 
+from training_code.engine.runtime import Runtime
 from training_code.errors import SpeedrunError
 from training_code.ladder.trainer import LadderTrainer
 from training_code.modded.trainer import ModdedTrainer
+from training_code.ops.mlp import Mlp, fused_mlp, plain_mlp
+from training_code.ops.preflight import random_bfloat16
 from training_code.recipes.base import Recipe, Scale
 from training_code.recipes.ladder import LadderRecipe
 from training_code.recipes.ladder_steps import LONG_SEQUENCES, MUON
@@ -19,7 +23,7 @@ from training_code.verify.plain.ladder import PlainTrainer
 from training_code.verify.plain.modded import PlainModdedTrainer
 from training_code.verify.timing import Timing, Workload, gpu_memory_gib, time_in_turns
 
-_ROUNDS = 3
+_ROUNDS, _MLP_PASSES = 3, 20
 _UPSTREAM_MICRO_TOKENS = 32_768
 
 
@@ -34,6 +38,24 @@ def checks(device: torch.device, scale: Scale) -> Iterator[tuple[str, Callable[[
     yield "speed of the record", partial(timed, _record, ModdedRecipe(single_pass=False))
     yield "speed of step 3", partial(timed, _ladder, MUON)
     yield "speed of step 6", partial(timed, _ladder, LONG_SEQUENCES)
+
+
+def mlp_gain(recipe: ModdedRecipe, runtime: Runtime) -> float:
+    """Forward and backward. The GPU model assumes that our matmul is as fast as cuBLAS's."""
+    states, weights = (max(recipe.micro_tokens), recipe.width), (4 * recipe.width, recipe.width)
+    *drawn, upstream = random_bfloat16(runtime.device, states, weights, weights, states)
+    operands = [operand.requires_grad_() for operand in drawn]
+
+    def seconds(mlp: Mlp) -> float:
+        began = time.perf_counter()
+        for _ in range(_MLP_PASSES):
+            torch.autograd.grad(mlp(*operands), operands, upstream)
+        runtime.synchronize()
+        return time.perf_counter() - began
+
+    plain, fused = runtime.compile(plain_mlp), runtime.compile(fused_mlp)
+    ratios = [seconds(plain) / seconds(fused) for _ in range(1 + _ROUNDS)]
+    return statistics.median(ratios[1:])  # the first round compiles
 
 
 def _ladder(recipe: LadderRecipe, device: torch.device) -> str:

@@ -17,8 +17,6 @@ from training_code.recipes.base import Recipe
 from training_code.runs import machine
 from training_code.verify.harness import synthetic_trainer
 
-_ROOMY_GIB = 70
-
 
 @dataclass(frozen=True)
 class Workload:
@@ -51,7 +49,7 @@ def time_in_turns(
     ):
         runtime = ours.submit(Runtime.detect, fast.recipe, device).result()
         started = ours.submit(_start, fast, Path(folder, "fast"), runtime)
-        if not _room_for_both(fast.recipe, gpu_memory_gib(device)):
+        if device.type != "cpu":  # a GPU may not hold the peaks of both
             started.result()
         theirs.submit(_start, plain, Path(folder, "plain"), runtime).result()
         started.result()
@@ -67,11 +65,6 @@ def gpu_memory_gib(device: torch.device) -> float | None:
     if device.type != "cuda":
         return None
     return float(torch.cuda.get_device_properties(device).total_memory) / 2**30
-
-
-def _room_for_both(recipe: Recipe, memory_gib: float | None) -> bool:
-    """Whether the two can compile at the same time. The plain one gets half of a large GPU."""
-    return memory_gib is None or memory_gib >= max(_ROOMY_GIB, 2 * recipe.peak_memory_gib(1))
 
 
 def _timing(

@@ -8,7 +8,6 @@ from tests.support.modded import CPU, SMALL, PretendGpu
 from training_code.gpu_check import kernels
 from training_code.gpu_check.__main__ import judge, main, run
 from training_code.ops.loss import FusedLoss
-from training_code.recipes.modded import ModdedRecipe
 from training_code.verify import parity, timing
 from training_code.verify.harness import Deviation
 
@@ -28,7 +27,13 @@ def test_a_rehearsal_on_the_cpu_runs_every_kind_of_check(tmp_path, monkeypatch, 
 
     status, report = main(["--device", "cpu"]), capsys.readouterr().out
     assert status == 0, report
-    for title in ("parity, tyler_step_3", "parity, modded_nanogpt", "batched Muon", "window of 5"):
+    for title in (
+        "parity, tyler_step_3",
+        "parity, modded_nanogpt",
+        "batched Muon",
+        "window of 5",
+        "parity on two ranks",
+    ):
         assert f"ok     {title}" in report
     assert report.count("times the plain form's") == 3
     assert report.index("speed of the record") < report.index("parity")
@@ -76,9 +81,3 @@ def test_a_gpu_runs_an_untimed_update_before_each_timed_pair(device, updates, mo
     with mock.patch.object(torch, "get_device_module"):
         assert len(timing._run([1, 2, 7, 8], torch.device(device))) == 4
     assert trainer.update.call_args_list == [mock.call(step) for step in updates]
-
-
-def test_both_sides_start_together_only_where_there_is_room():
-    published, larger = ModdedRecipe(), ModdedRecipe(micro_tokens=(16, 16, 2**17))
-    assert [timing._room_for_both(published, gib) for gib in (None, 48, 79)] == [True, False, True]
-    assert not timing._room_for_both(larger, 79)

@@ -10,8 +10,10 @@ from training_code.modded import head
 from training_code.modded.embeddings import bigram_rows
 from training_code.modded.head import CAP, Fp8Loss, look_ahead
 from training_code.modded.model import ModdedGPT
+from training_code.modded.parts import Table
 from training_code.modded.windowed import Banded
 from training_code.ops.loss import FusedLoss, Head
+from training_code.optim.gradients import add_gradients
 from training_code.verify.plain.modded import Dense
 
 STARTING_VALUES = {
@@ -86,6 +88,20 @@ def test_banded_attention_is_dense_attention(tokens, window, per_token, seed):
         return out, torch.autograd.grad(out, qkv, upstream)
 
     torch.testing.assert_close(run(Banded), run(Dense))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_table_adds_its_gradient_in_place_also_from_a_traced_backward_pass(compiled):
+    table, rows, upstream = Table(5, 4), torch.tensor([[1, 3, 1]]), torch.randn(1, 3, 4)
+    (expected,) = torch.autograd.grad(table(rows).sin(), table.weight, upstream)
+
+    table.grad = torch.zeros(5, 4)
+    run = torch.compile(
+        lambda: table(rows).sin(), backend="aot_eager", fullgraph=True, disable=not compiled
+    )
+    for _ in range(2):
+        add_gradients(run(), upstream, {table.weight: table.grad})
+    torch.testing.assert_close(table.grad, 2 * expected)
 
 
 def test_look_ahead_stops_at_the_end_of_each_micro_batch():

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.support.meta_gpu import meta_gpu
-from tests.support.modded import CPU, PretendGpu
+from tests.support.modded import CPU, SMALL, PretendGpu
+from training_code.gpu_check import speed
 from training_code.ops import preflight
 from training_code.ops.mlp import choose_mlp, fused_mlp, plain_mlp
 
@@ -68,6 +69,13 @@ def test_a_kernel_that_cannot_run_gives_way_and_says_why(hopper):
     fused, choice = choose_mlp(GPU, 8)
     assert not fused
     assert choice["MLP"].startswith("plain (the Triton kernel failed: ")
+
+
+def test_the_gpu_check_can_time_it(monkeypatch):
+    monkeypatch.setattr(speed, "_MLP_PASSES", 1)
+    with meta_gpu(1) as gpu:
+        assert speed.mlp_gain(SMALL, gpu.runtime) > 0
+    assert ["relu2_matmul" in graph.print_readable(False) for graph in gpu.graphs] == [False, True]
 
 
 def test_only_a_compiling_hopper_in_bfloat16_tries_it():
