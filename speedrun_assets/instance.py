@@ -165,7 +165,7 @@ def _fit_for_an_address(folder: Path) -> Path:
 
 
 def point_dagster_here() -> None:
-    """Give a plain `dagster` or `dg` command our instance and our code. Python calls it at start-up.
+    """Give a plain `dagster` or `dg` our instance and our code. Python calls it at start-up.
 
     Dagster has no file that could say the same: `dagster asset materialize` ignores
     `workspace.yaml`, and reads `.env` too late.

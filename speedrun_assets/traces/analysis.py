@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from speedrun_assets.traces import intervals
 from speedrun_assets.traces.intervals import Interval, Span, overlap, total, union
@@ -152,10 +152,13 @@ def join(cycles: Sequence[RankSummary]) -> RankSummary:
         timeline += cycle.timeline.later(elapsed)
         elapsed += round(cycle.span_us * 1000)
     operations = _added_up(operation for cycle in cycles for operation in cycle.top)
-    counted = ("steps", "dropped_events", *TIMES)
+    totals: dict[str, Any] = {
+        name: sum(getattr(cycle, name) for cycle in cycles)
+        for name in ("steps", "dropped_events", *TIMES)
+    }
     return replace(
         cycles[0],
-        **{name: sum(getattr(cycle, name) for cycle in cycles) for name in counted},
+        **totals,
         cycles=len(cycles),
         regions=tuple(_added_up(region for cycle in cycles for region in cycle.regions)),
         top=tuple(sorted(operations, key=lambda operation: -operation.time_us)[:TOP]),

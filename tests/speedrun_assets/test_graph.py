@@ -278,7 +278,8 @@ def test_get_copies_the_run_that_is_shown_and_overwrites_nothing_else(home, tmp_
         return cli.invoke("get", name, *flags, "--json", home=home)
 
     assert get("tyler_step_3").json["fingerprint"] == shown.fingerprint
-    assert get(newer).json["dir"] == str(folder := tmp_path / "tyler_step_3")
+    folder = tmp_path / "tyler_step_3"
+    assert get(newer).json["dir"] == str(folder)
     assert newer.fingerprint in (folder / layout.JOB).read_text()
     assert (folder / layout.WEIGHTS).read_text() == "weights"
     assert not (folder / layout.CHECKPOINTS).exists()

@@ -16,8 +16,8 @@ import pytest
 from modal_resources.planning import request
 from modal_resources.settings import Settings
 from speedrun_assets.catalog import Catalog
-from speedrun_assets.graph import build_definitions
 from speedrun_assets.evaluation import fetch_model
+from speedrun_assets.graph import build_definitions
 from tests.support import cli
 from tests.support.homes import finished, open_runner
 from tests.support.language_jobs import write_shards

@@ -13,8 +13,8 @@ import pytest
 
 from modal_resources.settings import Settings
 from speedrun_assets.catalog import Catalog, toml
-from speedrun_assets.graph import build_definitions
 from speedrun_assets.evaluation import PROMPTS
+from speedrun_assets.graph import build_definitions
 from tests.support import cli
 from tests.support.hub import LoopbackHub
 from training_code.errors import SpeedrunError

@@ -48,7 +48,7 @@ def absolute(data: str) -> Path:
 
 def relative(paths: Sequence[PurePath]) -> list[PurePath]:
     """Without the folders that all share."""
-    shared = len(PurePath(os.path.commonpath([p.parent for p in paths] or [""])).parts)
+    shared = len(PurePath(os.path.commonpath([str(p.parent) for p in paths] or [""])).parts)
     return [PurePath(*path.parts[shared:]) for path in paths]
 
 

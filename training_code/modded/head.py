@@ -45,7 +45,9 @@ class Fp8Loss:
         # Apart, because cuBLAS wants each one's address aligned.
         scales = (_X_SCALE, _WEIGHT_SCALE, _GRAD_SCALE)
         self._scales = [to_device(torch.tensor(scale), runtime.device) for scale in scales]
-        self._to_fp8, self._score, self._slopes = map(runtime.compile, (_to_fp8, _score, _slopes))
+        self._to_fp8 = runtime.compile(_to_fp8)
+        self._score = runtime.compile(_score)
+        self._slopes = runtime.compile(_slopes)
         self.quantize()
 
     def quantize(self) -> None:

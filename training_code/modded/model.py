@@ -94,7 +94,7 @@ class ModdedGPT(nn.Module):
         x = x0 = rms(self.smear(self.embed(tokens)))
         bigram = self.bigram(bigram_rows(tokens, self.recipe.bigram_rows))
         scaled = scale_matrices(
-            [layer.attention for layer in self.layers if layer.attention is not None]
+            [layer.attention for layer in self.layers if isinstance(layer.attention, Attention)]
         )
 
         def attention(layer: Attention, x: Tensor) -> Tensor:

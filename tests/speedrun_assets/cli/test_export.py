@@ -71,7 +71,8 @@ def test_refusals_leave_the_file_alone(home, args, said):
 
 
 @pytest.mark.parametrize(
-    ("asset", "procs"), [("tyler_step_3", 1), pytest.param("track_3", 2, marks=pytest.mark.exhaustive)]
+    ("asset", "procs"),
+    [("tyler_step_3", 1), pytest.param("track_3", 2, marks=pytest.mark.exhaustive)],
 )
 def test_declared_as_a_script_it_ends_where_its_recipe_does(home, asset, procs):
     (home.parent / "speedrun.toml").write_text(export(home, asset).out)

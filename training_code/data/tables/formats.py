@@ -43,8 +43,8 @@ def detect(file: TextFile) -> str:
             raise NoDataError(f"{file} is {what}.")
     if named in TOKEN_FORMATS:  # tokens without a header can start like anything
         return named
-    for signature, format in _READABLE.items():
-        if start.startswith(signature):
+    for magic, format in _READABLE.items():
+        if start.startswith(magic):
             return format
     if named in (None, "delimited") and _JSON_RECORD.match(next(file.chunks(), "")):
         return "json"
