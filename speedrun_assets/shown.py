@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from modal_resources.hardware.choose import Target
 from modal_resources.settings import Settings
-from speedrun_assets.instance import dagster_home
+from speedrun_assets.instance import dagster_home, opened
 from training_code.runs.layout import RunId
 
 if TYPE_CHECKING:
@@ -43,9 +43,9 @@ def figures_of(page: "dg.AssetMaterialization | None") -> dict[str, Any]:
 
 
 def shown_run(instance: "dg.DagsterInstance", key: "dg.AssetKey") -> Shown | None:
-    """None for an asset that has not been materialized, or that is no single recipe or script."""
+    """None for an asset that has not been materialized, or that is no single trained run."""
     page = figures_of(latest(instance, key))
-    if "run_dir" not in page:
+    if not {"run_dir", "val_loss"} <= page.keys():
         return None
     run = RunId(key.path[-1], page["fingerprint"], page["take"])
     return Shown(run, page["target"], page["run_dir"], page.get("settings", {}))
@@ -57,7 +57,7 @@ def shown_in(home: Path) -> Callable[[str], Shown | None]:
     def shown(asset: str) -> Shown | None:
         import dagster as dg
 
-        with dg.DagsterInstance.from_config(str(dagster_home(home))) as instance:
+        with opened(dagster_home(home)) as instance:
             return shown_run(instance, dg.AssetKey(asset))
 
     return shown

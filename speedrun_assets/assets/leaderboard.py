@@ -12,7 +12,7 @@ from modal_resources.runner import Runner
 from modal_resources.runs import FinishedRun
 from speedrun_assets.assets.declaration import Asset
 from speedrun_assets.assets.session import AssetSession, typed
-from speedrun_assets.catalog import LEADERBOARD, SHARDS, Catalog, data_of
+from speedrun_assets.catalog import LEADERBOARD, SHARDS, Catalog, data_of, has_loss
 from speedrun_assets.reports import leaderboard, leaderboard_page, markup
 from training_code.errors import SpeedrunError
 from training_code.runs.files import publish, short_hash
@@ -20,7 +20,7 @@ from training_code.runs.jobs import Job
 
 
 def leaderboard_asset(catalog: Catalog) -> Asset:
-    trained = [name for name, each in catalog.trainables.items() if data_of(each) == SHARDS]
+    trained = [t.name for t in catalog.trainables.values() if has_loss(t) and data_of(t) == SHARDS]
 
     def materialize(session: AssetSession) -> Iterator[Any]:
         runs, diverged = _results(session)

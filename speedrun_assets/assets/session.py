@@ -18,7 +18,7 @@ from modal_resources.reporting import Reporter, describe
 from modal_resources.runner import Runner
 from modal_resources.runs import FinishedRun
 from speedrun_assets.assets.declaration import Asset, Namespace
-from speedrun_assets.catalog import Catalog
+from speedrun_assets.catalog import Catalog, has_loss
 from speedrun_assets.reports import markup, sweep
 from speedrun_assets.reports.markup import plain
 from speedrun_assets.selection import Selection
@@ -142,6 +142,10 @@ class AssetSession(Reporter):
         return {"warning": warning}
 
     def train(self, name: str) -> tuple[list[Plan], list[FinishedRun]]:
+        plans = self.see_through(name)
+        return plans, self.runner.results(plans)
+
+    def see_through(self, name: str) -> list[Plan]:
         """The first asset of a sweep sees the job through for all of them."""
         if name not in self.carried_out:
             job = (name,) if self.is_alone else self.selection.job_of(name)
@@ -153,7 +157,7 @@ class AssetSession(Reporter):
             if done.error.passing:  # a retry plans it again, and so resumes
                 del self.carried_out[name]
             raise done.error
-        return done.plans, self.runner.results(done.plans)
+        return done.plans
 
     def _carry_out(self, names: Sequence[str]) -> None:
         plans, error = self.selection.plan_job(names, self.runner.planner()), None
@@ -163,7 +167,8 @@ class AssetSession(Reporter):
                 self.runner.carry_out([*chain(*allowed)], self, carry_on=len(names) > 1)
         except SpeedrunError as ended:
             error = ended
-        metadata = self._sum_up(plans) if len(names) > 1 else {}
+        is_sweep = len(names) > 1 and has_loss(self.selection.catalog.trainables[names[0]])
+        metadata = self._sum_up(plans) if is_sweep else {}
         self.carried_out.update({n: CarriedOut(plans[n], error, metadata) for n in names})
 
     def _sum_up(self, plans: Mapping[str, Sequence[Plan]]) -> dict[str, Any]:
@@ -221,7 +226,7 @@ def typed(figures: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if name.endswith("_url"):
             metadata[name] = dg.MetadataValue.url(value)
-        elif name in ("dir", "run_dir", "checkpoint", "report"):
+        elif name in ("dir", "run_dir", "checkpoint", "report", "log"):
             metadata[name] = dg.MetadataValue.path(value)
         elif isinstance(value, list) and all(isinstance(item, str) for item in value):
             metadata[name] = dg.MetadataValue.text("; ".join(value))

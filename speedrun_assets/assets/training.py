@@ -16,10 +16,10 @@ from speedrun_assets.assets import page, traces
 from speedrun_assets.assets.check_results import run_checks
 from speedrun_assets.assets.declaration import Asset, Namespace
 from speedrun_assets.assets.session import AssetSession, typed
-from speedrun_assets.catalog import SHARDS, data_of, upstream_of
+from speedrun_assets.catalog import SHARDS, data_of, has_loss, upstream_of
 from speedrun_assets.catalog.toml import GROUP
 from speedrun_assets.evaluation import sample_of
-from speedrun_assets.reports import captions, markup, plots
+from speedrun_assets.reports import captions, markup, plots, script_outcome
 from speedrun_assets.reports.figures import summarize
 from speedrun_assets.shown import figures_of, latest
 from training_code.recipes.experiment import Experiment
@@ -34,27 +34,43 @@ _SAMPLE_WIDTH = 76
 def training_asset(trainable: Trainable, space: Namespace) -> Asset:
     name, its_checks = trainable.name, (*checks.checks_for(trainable), checks.no_drift)
 
-    def materialize(session: AssetSession) -> Iterator[Any]:
+    def train(session: AssetSession) -> Iterator[Any]:
         plans, series = session.train(name)
         metadata = _metadata(trainable, series, _report(plans, series, session), session)
-        yield dg.MaterializeResult(
-            metadata=metadata | session.carried_out[name].metadata,
-            data_version=dg.DataVersion(short_hash([run.id.name for run in series])),
-            tags={"scale": series[0].job.scale, "target": session.runner.settings.target},
-            check_results=run_checks(its_checks, series, trainable, session.runner.runs),
-        )
+        found = run_checks(its_checks, series, trainable, session.runner.runs)
+        yield _result(name, metadata, found, session)
         if isinstance(trainable, Experiment):
             yield from traces.record_alongside(trainable, series[0], session)
 
+    def execute(session: AssetSession) -> Iterator[Any]:
+        outcomes = [script_outcome.outcome(session.runner, p) for p in session.see_through(name)]
+        for figures, text in outcomes:
+            session.display.result(figures, text)
+        reused = all(figures["reused"] for figures, _ in outcomes)
+        yield _result(name, typed(outcomes[0][0]) | {"reused": reused}, [], session)
+
     return Asset(
         name=name,
-        work=materialize,
+        work=train if has_loss(trainable) else execute,
         deps=upstream_of(trainable),
         description=page.description(trainable, space),
         group=trainable.group if isinstance(trainable, Experiment) else GROUP,
         kinds={"pytorch"},
         code_version=code_version(trainable),
-        checks=its_checks,
+        checks=its_checks if has_loss(trainable) else (),
+    )
+
+
+def _result(
+    name: str, metadata: dict[str, Any], found: list[dg.AssetCheckResult], session: AssetSession
+) -> dg.MaterializeResult[None]:
+    done, settings = session.carried_out[name], session.selection.settings_for(name)
+    to_repeat = {"settings": dg.MetadataValue.json(settings.to_repeat())}
+    return dg.MaterializeResult(
+        metadata=metadata | to_repeat | done.metadata,
+        data_version=dg.DataVersion(short_hash([plan.decision.run.name for plan in done.plans])),
+        tags={"scale": settings.chosen_scale, "target": settings.target},
+        check_results=found,
     )
 
 
@@ -122,8 +138,6 @@ def _metadata(
     metadata["plot"] = dg.MetadataValue.md(markup.markdown_image(plot, "loss by step"))
     metadata |= {name: value for name, value in typed(figures[0]).items() if name not in metadata}
     metadata["reused"] = all(run["reused"] for run in figures)
-    settings = session.selection.settings_for(trainable.name)
-    metadata["settings"] = dg.MetadataValue.json(settings.to_repeat())
     if len(series) > 1:
         columns = ("seed", "val_loss", "train_time_s", "fingerprint", "build")
         rows = [dg.TableRecord({column: run[column] for column in columns}) for run in figures]

@@ -30,6 +30,10 @@ def data_of(trainable: Trainable) -> str:
     return SHARDS if isinstance(trainable, Script) or trainable.recipe.language_model else PAIRS
 
 
+def has_loss(trainable: Trainable) -> bool:
+    return isinstance(trainable, Experiment) or trainable.reports_loss
+
+
 def upstream_of(trainable: Trainable) -> list[str]:
     """Its data, unless it names its own, and the asset whose weights it starts from."""
     if isinstance(trainable, Script):

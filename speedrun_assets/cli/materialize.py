@@ -15,7 +15,7 @@ from speedrun_assets.catalog import PAIRS, SHARDS, Catalog, data_of
 from speedrun_assets.cli import output
 from speedrun_assets.cli.options import JsonOption
 from speedrun_assets.cli.terminal import Terminal
-from speedrun_assets.instance import dagster_home
+from speedrun_assets.instance import dagster_home, opened
 from speedrun_assets.names import expand
 
 if TYPE_CHECKING:
@@ -25,6 +25,11 @@ AssetsArgument = Annotated[
     list[str],
     typer.Argument(help="Assets, sweeps, jobs, groups or selections: ladder, +tyler_step_3, '*'."),
 ]
+# Dagster would otherwise take over this process's output, and the progress bar with it.
+_NO_CAPTURE = {
+    "module": "dagster._core.storage.noop_compute_log_manager",
+    "class": "NoOpComputeLogManager",
+}
 
 
 def run(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = False) -> None:
@@ -45,7 +50,7 @@ def materialize(
     _answer_signals()
     with (
         closing(Terminal(as_json=as_json)) as terminal,
-        _open_instance(settings.home_path) as instance,
+        opened(dagster_home(settings.home_path), compute_logs=_NO_CAPTURE) as instance,
         _outliving_the_terminal(instance.root_directory),
     ):
         abandoned.close(instance)
@@ -94,13 +99,11 @@ def ui(
     from speedrun_assets import abandoned
 
     _answer_signals()
-    _, _, settings = select([], {})  # a mistake is easier to read here than in the UI's log
-    with _open_instance(settings.home_path) as instance:
+    settings = Settings.from_env()
+    settings.check()  # a mistake is easier to read here than in the UI's log
+    with opened(folder := dagster_home(settings.home_path)) as instance:
         abandoned.close(instance)
-    variables = {
-        "DAGSTER_HOME": str(dagster_home(settings.home_path)),
-        "SPEEDRUN_HOME": str(settings.home_path),
-    }
+    variables = {"DAGSTER_HOME": str(folder), "SPEEDRUN_HOME": str(settings.home_path)}
     command = ["dagster", "dev", "-m", "speedrun_assets", "-d", str(Path.cwd()), "-p", str(port)]
     os.execve(sys.executable, [sys.executable, "-P", "-m", *command], os.environ | variables)
 
@@ -126,21 +129,6 @@ def _outliving_the_terminal(dagster_folder: str) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGHUP, before)
-
-
-def _open_instance(home: Path) -> "dg.DagsterInstance":
-    import dagster as dg
-    from dagster._core.instance.ref import InstanceRef
-
-    # Dagster would otherwise take over this process's output, and the progress bar with it.
-    no_capture = {
-        "module": "dagster._core.storage.noop_compute_log_manager",
-        "class": "NoOpComputeLogManager",
-    }
-    reference = InstanceRef.from_dir(
-        str(dagster_home(home)), overrides={"compute_logs": no_capture}
-    )
-    return dg.DagsterInstance.from_ref(reference)
 
 
 def _exit_as(result: "dg.ExecuteInProcessResult") -> None:
