@@ -15,8 +15,8 @@ def relu2_matmul(x: Tensor, weight: Tensor, squares: Tensor | None) -> Tensor:
     out = x.new_empty(rows, columns)
     tiles_across = triton.cdiv(columns, _COLUMNS)
     tiles = triton.cdiv(rows, _ROWS) * tiles_across
-    programs, half_tile = min(_multiprocessors(x.device), tiles), [_ROWS, _COLUMNS // 2]
-    _kernel[(programs,)](
+    programs, half_tile = _multiprocessors(x.device), [_ROWS, _COLUMNS // 2]
+    _kernel[(min(programs, tiles),)](
         TensorDescriptor.from_tensor(x, [_ROWS, _DEPTH]),
         TensorDescriptor.from_tensor(weight, [_COLUMNS, _DEPTH]),
         None if squares is None else TensorDescriptor.from_tensor(squares, half_tile),
@@ -38,7 +38,8 @@ def _multiprocessors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+# One build serves any number of rows, so the preflight checks the very code that trains.
+@triton.jit(do_not_specialize=["tiles"])  # type: ignore[untyped-decorator]
 def _kernel(
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,

@@ -1,6 +1,7 @@
-"""The Triton kernel, run on a CPU by Triton's interpreter."""
+"""The Triton kernel without a GPU: run by Triton's interpreter, and built for an H100."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from training_code.ops import preflight
 from training_code.ops.mlp import choose_mlp, fused_mlp, plain_mlp
 
 GPU = PretendGpu(device=CPU.device, dtype=torch.bfloat16, compiled=True)
+H100_SHARED_BYTES, STATIC_SHARED_BYTES = 227 << 10, 1 << 10
 
 
 @pytest.fixture
@@ -45,6 +47,33 @@ def test_it_gives_the_plain_values_and_gradients(kernel, tokens, width, neurons)
         return out, torch.autograd.grad(out, operands, upstream)
 
     torch.testing.assert_close(run(fused_mlp), run(plain_mlp), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("width", [768, pytest.param(48, marks=pytest.mark.exhaustive)])
+def test_one_build_fits_an_h100_for_any_number_of_tokens(width, backward, monkeypatch, tmp_path):
+    triton = pytest.importorskip("triton")
+    from training_code.ops import relu2_matmul as module
+
+    def build(*args, **options):
+        builds.append(jitted.warmup(*args, grid=(1,), **options))
+
+    builds, jitted, driver = [], module._kernel, mock.Mock()
+    driver.get_current_target.return_value = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(module, "_kernel", mock.MagicMock(__getitem__=lambda _, grid: build))
+    monkeypatch.setattr(module, "_multiprocessors", lambda device: 132)
+    for tokens in (1, 2000, 2100):
+        shapes = (tokens, width), (4 * width, width), (tokens, 4 * width)
+        x, weight, squares = (torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
+        module.relu2_matmul(x, weight, squares if backward else None)
+
+    (built,) = set(builds)
+    assert ".target sm_90a" in built.asm["ptx"] and "wgmma" in built.asm["ptx"]
+    assert built.metadata.shared + STATIC_SHARED_BYTES <= H100_SHARED_BYTES
+    assert built.metadata.global_scratch_size == 0, "it would need `triton.set_allocator`"
 
 
 def test_a_nan_is_not_lost(kernel):
