@@ -5,6 +5,7 @@ It needs Linux, g++ and a CUDA build of torch, and no GPU. docs/speed.md has the
 
 import argparse
 import importlib.util
+import shutil
 import subprocess
 import sys
 
@@ -23,6 +24,8 @@ def main() -> int:
         parser.error(f"{unknown[0]} is not modelled. Choose from {', '.join(UPDATES)}.")
     if not importlib.util.find_spec("nvidia"):
         parser.error("this Python has no CUDA build of torch. `make gpu-model` installs one.")
+    if not shutil.which("g++"):
+        parser.error("the null GPU is built with g++, which is not on the PATH. Install it.")
 
     environment, failed = null_gpu.environment(), False
     for asset in options.assets or UPDATES:

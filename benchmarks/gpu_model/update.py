@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from unittest import mock
 
@@ -38,7 +38,7 @@ def main() -> None:
     gc.set_threshold(100_000)  # compiling makes many objects
 
     with tempfile.TemporaryDirectory() as home:
-        costs = measure(_trainer(options.asset, Path(home)), options.steps)
+        costs = measure(_trainer(options.asset, Path(home)).update, options.steps)
     updates, total = len(options.steps), sum(costs.values(), Cost())
     if options.kernels:
         for name, cost in sorted(costs.items(), key=lambda item: -item[1].seconds):
@@ -57,26 +57,28 @@ def main() -> None:
     print(json.dumps(figures))
 
 
-def measure(trainer: Trainer, steps: Sequence[int]) -> dict[str, Cost]:
+def measure(update: Callable[[int], object], steps: Sequence[int]) -> dict[str, Cost]:
     """The cost of `steps`, after a round that compiles and builds every kernel."""
     for step in steps:
-        trainer.update(step)
+        update(step)
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     graphs, before = counters["stats"]["unique_graphs"], null_gpu.counts()
     with charging() as costs:
         for step in steps:
-            trainer.update(step)
+            update(step)
 
-    counts = null_gpu.counts().since(before)._asdict()
-    faults = counts | {
-        "launches": counts["launches"] - sum(cost.launches for cost in costs.values()),
-        "graph_breaks": counters["graph_break"].total(),
+    counts = null_gpu.counts().since(before)
+    faults = {
+        "graph breaks": counters["graph_break"].total(),
         "recompilations": counters["stats"]["unique_graphs"] - graphs,
+        "host waits": counts.host_waits,
+        "pageable copies": counts.pageable_copies,
+        "invalid launches": counts.invalid_launches,
+        "uncharged launches": counts.launches - sum(cost.launches for cost in costs.values()),
     }
-    faults["uncharged_launches"] = faults.pop("launches")
-    if found := [f"{count} {name.replace('_', ' ')}" for name, count in faults.items() if count]:
-        sys.exit(f"Steps {list(steps)} had {', '.join(found)}.")
+    if found := [f"{name} ({count})" for name, count in faults.items() if count]:
+        sys.exit(f"Faults in steps {list(steps)}: {', '.join(found)}.")
     return costs
 
 
