@@ -13,12 +13,15 @@ from training_code.engine.runtime import has_fast_bfloat16
 from training_code.runs import machine
 
 MEASURES = {
+    "sprint": "training:sprint",
     "small": "training:small",
     "124m": "training:full_model",
     "step6": "training:long_sequences",
     "record": "training:record",
-    "startup": "startup:main",
+    "busy": "runs:busy",
+    "startup": "runs:startup",
     "orchestration": "orchestration:main",
+    "growth": "growth:main",
     "tokenizing": "tokenizing:main",
 }
 

@@ -1,5 +1,7 @@
 """Tokens a second and peak memory, against the plain compiled form of the same recipe."""
 
+import statistics
+import timeit
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -23,6 +25,19 @@ _TRAINERS = {
 }
 
 
+def sprint() -> None:
+    """With fast bf16 it is also measured in float32, which other processors use."""
+    sizes = {"layers": 4, "width": 128, "heads": 2, "rows_per_step": 16, "seq_len": 128}
+    recipe = SOFT_CAP.at_scale("sprint").changed(sizes | {"compile": True})
+    targets = {"bfloat16": 1.8} if has_fast_bfloat16(_CPU) else {}
+    for precision, target in (targets | {"float32": 1.4}).items():
+        what = f"step 5 at the race's size, in {precision}"
+        fast, _ = _speed(what, recipe.changed({"precision": precision}), (0,), 60, target)
+        rate = fast.tokens_per_s * recipe.flops() / recipe.tokens_after(recipe.steps)
+        best = _matmul_rate(getattr(torch, precision))
+        print(f"That is {rate / best:.0%} of torch's matmul rate, {best / 1e9:.0f} GFLOP/s")
+
+
 def small() -> None:
     sizes = {"layers": 4, "width": 128, "heads": 2, "rows_per_step": 16, "seq_len": 256}
     recipe = SOFT_CAP.changed(sizes | {"val_tokens": 256})
@@ -33,7 +48,8 @@ def small() -> None:
 
 def full_model() -> None:
     recipe = replace(SOFT_CAP, rows_per_step=2, val_tokens=1024)
-    _speed("step 5 at 124M, 2 sequences of 1,024", recipe, (0,), 2, _target(1.4, 1.2))
+    fast, plain = _speed("step 5 at 124M, 2 sequences of 1,024", recipe, (0,), 2, _target(1.4, 1.2))
+    report("Peak memory there", fast.peak_memory_mib, plain.peak_memory_mib, "MiB", at_most=1)
 
 
 def long_sequences() -> None:
@@ -57,6 +73,12 @@ def _speed(
     speeds = fast.tokens_per_s, plain.tokens_per_s
     report(f"Tokens a second, {what}", *speeds, "tokens/s", at_least=target)
     return fast, plain
+
+
+def _matmul_rate(dtype: torch.dtype, size: int = 1024) -> float:
+    """FLOPs a second of a square matmul, in the median of many."""
+    a, b = torch.randn(2, size, size).to(dtype)
+    return 2 * size**3 / statistics.median(timeit.repeat(lambda: a @ b, number=1, repeat=100))
 
 
 def _target(with_fast_bf16: float, without: float) -> float:

@@ -202,7 +202,7 @@ class _Training:
                 self.progress.resume_changes = (f"started over after step {reported}",)
         for fallback in self.runtime.fallbacks:
             self.writer.emit("note", message=fallback)
-        if self.runtime.compiled:
+        if self.runtime.compiled and self.runtime.on_gpu:
             self.writer.emit("note", message="Compiling, off the clock. The result is cached.")
 
     def _report(self, kind: str, metrics: Mapping[str, Tensor | float]) -> None:

@@ -216,7 +216,7 @@ def test_a_compiled_two_rank_checkpoint_works_in_a_fresh_process(home):
     run_dir = Path(run["run_dir"])
     result = json.loads((run_dir / layout.RESULT).read_text())
     assert (result["ranks"], result["fallbacks"]) == (2, [])
-    assert any("Compiling" in event.data.get("message", "") for event in stream(run_dir))
+    assert result["choices"]["graphs"] == "compiled"
 
     job = codec.read(Job, run_dir / layout.JOB)
     shard = home / layout.DATA / job.data.folder / job.data.val.name

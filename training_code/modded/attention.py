@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from training_code.modded.parts import Gate, Table, previous, rms, scalar, uniform, zeros
+from training_code.modded.parts import Gate, Table, previous, scalar, uniform, zeros
 from training_code.modded.rotary import Rotation
 from training_code.modded.windowed import Windowed
+from training_code.ops.layers import matmul
 from training_code.recipes.modded import ModdedRecipe
 
 Scaled = tuple[Tensor, Tensor]
@@ -57,14 +57,14 @@ class Attention(nn.Module):
         self, x: Tensor, scaled: Scaled, tokens: Tensor, reach: Reach, attend: Windowed
     ) -> Tensor:
         role, (qkv_weight, out_weight) = self.role, scaled
-        qkv = F.linear(x, qkv_weight).unflatten(-1, (3 * self.heads, -1))
+        qkv = matmul(x, qkv_weight.T).unflatten(-1, (3 * self.heads, -1))
         qk, v = qkv.split((2 * self.heads, self.heads), dim=2)  # [B, T, 2H, d] and [B, T, H, d]
-        rotate = reach.paired_rotation if role.paired else reach.rotation
-        q, k = rotate(rms(qk)).chunk(2, dim=2)  # QK norm: bounded scores allow a higher lr
+        rotation = reach.paired_rotation if role.paired else reach.rotation
+        q, k = rotation.after_norm(qk).chunk(2, dim=2)  # QK norm: bounded scores allow a higher lr
         if role.long:
             k = _offset_keys(k)
         if role.value_embedding:
-            v = v + 2 * self.value_gate(x)[..., None] * self.value_table(tokens).view(v.shape)
+            v = v + self.value_gate.heads(self.value_table(tokens).view(v.shape), x, gain=2)
 
         per_token = 2 if role.paired else 1
         slots = (len(x), -1, self.heads // per_token, v.size(-1))
@@ -77,8 +77,8 @@ class Attention(nn.Module):
             per_token=per_token,
         ).reshape(v.shape)
         # Softmax must attend to something. The gate lets a head with nothing to say stay silent.
-        mixed = mixed * self.head_gate(x)[..., None]
-        return F.linear(mixed.flatten(2), out_weight)
+        mixed = self.head_gate.heads(mixed, x)
+        return matmul(mixed.flatten(2), out_weight.T)
 
 
 def scale_matrices(layers: Sequence[Attention]) -> dict[Attention, Scaled]:

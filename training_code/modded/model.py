@@ -11,7 +11,7 @@ from training_code.modded import rotary
 from training_code.modded.attention import Attention, Reach, Role, scale_matrices
 from training_code.modded.embeddings import Smear, bigram_rows
 from training_code.modded.head import CAP
-from training_code.modded.parts import Gate, Table, rms, scalar, uniform, zeros
+from training_code.modded.parts import Gate, Table, rms, scalar, uniform, weighted_sum, zeros
 from training_code.modded.windowed import Banded, Windowed
 from training_code.ops.mlp import Mlp, plain_mlp
 from training_code.recipes.modded import ModdedRecipe
@@ -63,7 +63,7 @@ class ModdedLayer(nn.Module):
         attention: Callable[[Attention, Tensor], Tensor],
     ) -> Tensor:
         # Embedding shortcuts: every layer sees the token afresh, so none has to carry it along.
-        x = self.resid_scale * x + self.x0_scale * x0 + self.bigram_scale * bigram
+        x = weighted_sum((self.resid_scale, x), (self.x0_scale, x0), (self.bigram_scale, bigram))
         if self.attention is not None:
             x = x + attention(self.attention, rms(x))
         out: Tensor = x + self.mlp(rms(x))

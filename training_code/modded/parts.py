@@ -7,12 +7,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from training_code.ops.cpu import functions, library
+from training_code.ops.layers import add_rows, rms_norm
+
 GATE_CHANNELS = 12
+NORM_EPS = 2.0**-23
 
 
 def rms(x: Tensor) -> Tensor:
     """RMS norm with no gain: the next matrix can learn one."""
-    return F.rms_norm(x, x.shape[-1:], eps=2.0**-23)
+    return rms_norm(x, NORM_EPS)
+
+
+def weighted_sum(*terms: tuple[Tensor, Tensor]) -> Tensor:
+    """Of three tensors, each after its learned scale."""
+    (u, a), (v, b), (w, c) = terms
+    if library.serves(a):
+        return functions.WeightedSum.run(torch.stack((u, v, w)), a, b, c)
+    return u * a + v * b + w * c
 
 
 def scalar(value: float) -> nn.Parameter:
@@ -46,6 +58,12 @@ class Gate(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x[..., :GATE_CHANNELS], self.weight).sigmoid()
 
+    def heads(self, values: Tensor, x: Tensor, gain: float = 1) -> Tensor:
+        """[B, T, heads, d] values, each head's times `gain` and its own gate."""
+        if library.serves(values):
+            return functions.Gate.run(values.flatten(2), x, self.weight, gain).view(values.shape)
+        return values * (gain * self.forward(x))[..., None]
+
 
 class Table(nn.Module):
     """An embedding that starts at zero."""
@@ -72,5 +90,5 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_found: Tensor) -> tuple[None, None, None]:
         rows, grad = ctx.saved_tensors
-        grad.index_add_(0, rows.flatten(), d_found.flatten(0, -2).to(grad.dtype))
+        add_rows(grad, rows, d_found)
         return None, None, None

@@ -9,7 +9,7 @@ from torch.nn import attention as torch_attention
 
 from training_code.engine.runtime import Runtime
 from training_code.modded.head import CAP, Fp8Loss
-from training_code.modded.windowed import Banded, Flash, Windowed
+from training_code.modded.windowed import Banded, Flash, InCpp, Windowed
 from training_code.ops import preflight
 from training_code.ops.loss import FusedLoss, Head
 from training_code.recipes.modded import MICRO_BATCHES, ModdedRecipe
@@ -20,6 +20,8 @@ _FP8_TOLERANCE = 0.1
 
 def choose_attention(recipe: ModdedRecipe, runtime: Runtime) -> tuple[type[Windowed], str]:
     """The kernel, and its name with the reason why no faster one runs."""
+    if runtime.cpp_kernels:
+        return InCpp, "C++"
     if not runtime.on_gpu or runtime.dtype != torch.bfloat16:
         return Banded, "banded SDPA"
     check = partial(check_flash, recipe, runtime.device)

@@ -9,6 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from training_code.modded.parts import NORM_EPS, rms
+from training_code.ops.cpu import functions, library
+
 
 def frequencies(head_dim: int, growths: Iterable[tuple[int, int]]) -> Tensor:
     """Radians per position, for each of the d/4 channel pairs that turn.
@@ -45,3 +48,8 @@ class Rotation:
         x = torch.unflatten(x, 2, (-1, self.cos.size(2)))
         swapped = torch.unflatten(x, -1, (-1, 2)).flip(-1).flatten(-2)
         return (x * self.cos + swapped * self.sin).flatten(2, 3)
+
+    def after_norm(self, x: Tensor) -> Tensor:
+        if library.serves(x):
+            return functions.NormAndTurn.run(x, self.cos, self.sin, NORM_EPS)
+        return self(rms(x))

@@ -46,10 +46,9 @@ class ModdedTrainer(Trainer):
             data_dir / data.val.name, recipe.val_tokens, recipe.val_micro_tokens
         )
 
-        compiled = "compiled" if runtime.on_gpu else "loss and Adam compiled"
         self.choices = {
             "precision": runtime.precision,
-            "graphs": compiled if runtime.compiled else "uncompiled",
+            "graphs": "compiled" if runtime.compiled else "uncompiled",
             "attention": attention_name,
             "head": head_name,
         }

@@ -1,4 +1,4 @@
-"""Sliding-window attention inside documents: two kernels for one formula.
+"""Sliding-window attention inside documents: three kernels for one formula.
 
 Slot i sees slot j when both are in the same document and 0 ≤ i − j ≤ window. A token has one slot,
 or two in a paired layer.
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from training_code.engine.runtime import to_device
-from training_code.ops.attention import attend, band_mask
+from training_code.ops.attention import attend, band_mask, first_keys
 
 _UNSPLIT_TOKENS = 2304
 """FlashAttention 3 splits the keys, as for decoding, unless the longest document alone fills 80% of
@@ -74,3 +74,12 @@ class Banded(Windowed):
         mask = band_mask(self._documents.repeat_interleave(per_token, dim=1), window)
         q = q * (scale * math.sqrt(q.size(-1)))  # `attend` divides by the root
         return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(1, 2)
+
+
+class InCpp(Banded):
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, *, window: int, scale: float, per_token: int
+    ) -> Tensor:
+        mask = first_keys(self._documents.repeat_interleave(per_token, dim=1), window)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return attend(q, k, v, mask, scale).transpose(1, 2)

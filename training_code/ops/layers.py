@@ -31,6 +31,13 @@ def lookup(table: Tensor, tokens: Tensor) -> Tensor:
     return torch.embedding(table, tokens, sparse=table.is_cpu and not torch.compiler.is_compiling())
 
 
+def add_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
+    if library.serves(table):
+        functions.add_rows(table, ids, rows)
+    else:
+        table.index_add_(0, ids.flatten(), rows.flatten(0, -2).to(table.dtype))
+
+
 def row_norms(x: Tensor) -> Tensor:
     """[..., 1] in float32. Norms are taken row by row, since one long sum loses digits on a CPU."""
     if library.serves(x):
@@ -54,6 +61,8 @@ def relu2(x: Tensor) -> Tensor:
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight`, in the dtype of `x`."""
+    if library.serves(x) and x.dtype != weight.dtype:
+        return functions.MixedMatmul.run(x, weight)
     weight = weight.to(x.dtype)
     if library.multiplies(x, weight):
         return functions.Matmul.run(x.flatten(0, -2), weight).view(*x.shape[:-1], -1)

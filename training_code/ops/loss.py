@@ -15,6 +15,8 @@ from training_code.ops.layers import matmul, matmul_into
 from training_code.ops.softmax import SoftCap, choose_softmax
 
 _CPU_CHUNK_TOKENS = 512
+_WORDS = 4096
+"""Rows of the head's gradient at a time, where their product must exist before it is added."""
 _MAX_UNSHIFTED_CAP = 40
 """Up to e⁴⁰, a softmax's total and the gradients that it divides stay inside float32's range."""
 
@@ -37,7 +39,8 @@ class Head:
         elif self.grad.is_cuda:  # cuBLAS adds into float32, and never rounds the product
             torch.addmm(self.grad, slopes.T, scaled, out_dtype=self.grad.dtype, out=self.grad)
         else:
-            self.grad.add_(slopes.T @ scaled)
+            for grad, part in zip(self.grad.split(_WORDS), slopes.T.split(_WORDS), strict=True):
+                grad.add_(part @ scaled)
         return matmul(slopes, self.weight) * row_scale
 
 

@@ -8,18 +8,18 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from training_code.engine.runtime import Runtime
 from training_code.ops import preflight
+from training_code.ops.layers import matmul, relu2
 
 Mlp = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Of `x` [..., width], and `up` and `down`, both [neurons, width]."""
 
 
 def plain_mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    return F.linear(x, up).relu().square() @ down
+    return matmul(relu2(matmul(x, up.T)), down)
 
 
 def fused_mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from training_code.engine.runtime import Runtime, to_device
+from training_code.ops.cpu import library
 from training_code.optim.sharding import Bank
-
-_CPU_COMPILE_ITEMS = 2**16
-"""Compiling for fewer takes a CPU longer than it saves."""
 
 
 class CautiousAdam:
@@ -32,8 +30,7 @@ class CautiousAdam:
             for name in ("mean", "power")
         }
         self.state["grad"] = bank.own_grad  # it carries over from a step with no update
-        worthwhile = runtime.on_gpu or len(bank.own_weights) >= _CPU_COMPILE_ITEMS
-        self._update = runtime.compile(_update) if worthwhile else _update
+        self._update = _update_in_cpp if runtime.cpp_kernels else runtime.compile(_update)
 
     def step(self, lr_factor: float, count: int) -> None:
         """`count` is the number of updates, this one included."""
@@ -51,3 +48,9 @@ def _update(weights: Tensor, scalars: Tensor, *, grad: Tensor, mean: Tensor, pow
     delta, old = step_size * mean / (power.sqrt() + eps), weights.float()
     # The strict sign test spares the embeddings that have never had a gradient.
     weights.copy_(old - delta - decay * old * (delta * old > 0))
+
+
+def _update_in_cpp(
+    weights: Tensor, scalars: Tensor, *, grad: Tensor, mean: Tensor, power: Tensor
+) -> None:
+    library.call("cautious_adam", weights, grad, mean, power, *scalars.tolist())

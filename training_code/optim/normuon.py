@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from training_code.engine.runtime import Runtime, to_device
+from training_code.ops.cpu import library
 from training_code.optim.newton_schulz import newton_schulz
 from training_code.optim.sharding import Bank
 
@@ -19,6 +20,8 @@ POLAR_EXPRESS = (
 """Newton–Schulz with the best polynomial for each iteration, so that five get closer."""
 
 _ROW_BETA = 0.95
+_NORM_MARGIN, _NORM_EPS = 1.02, 1e-6
+"""The margin keeps rounding from pushing a singular value past 1, where the iteration diverges."""
 
 
 class NorMuon:
@@ -45,8 +48,7 @@ class NorMuon:
         }
         self._gains = torch.empty_like(master[:, :1, :1])
         bank.take_share(self._gains, gains.view(-1, 1, 1))
-        # On a CPU the matmuls are nearly all of the work, and compiling would not shorten them.
-        self._update = runtime.compile(_update) if runtime.on_gpu else _update
+        self._update = _update_in_cpp if runtime.cpp_kernels else runtime.compile(_update)
 
     def step(self, lr_factor: float, momentum: float) -> None:
         scalars = to_device(
@@ -75,14 +77,31 @@ def _update(
     momentum.lerp_(grad.float(), 1 - beta)
     nesterov = grad.float().lerp(momentum, beta).to(weights.dtype)
     grad.zero_()
-    rounds = (POLAR_EXPRESS + POLAR_EXPRESS[-1:] * iterations)[:iterations]
-    # The 1.02 keeps rounding from pushing a singular value past 1, where the iteration diverges.
-    direction = newton_schulz(nesterov / (1.02 * _norm(nesterov) + 1e-6), rounds)
+    direction = _orthogonalize(nesterov / (_NORM_MARGIN * _norm(nesterov) + _NORM_EPS), iterations)
     delta = _even_rows(direction, row_power).float()
     # Cautious decay shrinks only the weights that the update shrinks too, so the two never fight.
     shrink = decay * lr * master * (delta * master >= 0)
     master.sub_(lr * gains * (delta + shrink))
     weights.copy_(_truncated(master) if weights.dtype == torch.bfloat16 else master)
+
+
+def _update_in_cpp(
+    weights: Tensor, grad: Tensor, gains: Tensor, iterations: int, scalars: Tensor, **state: Tensor
+) -> None:
+    (lr, beta, decay), scaled = scalars.tolist(), torch.empty_like(weights)
+    library.call("normuon_before", grad, state["momentum"], scaled, beta, _NORM_MARGIN, _NORM_EPS)
+    tensors = (
+        _orthogonalize(scaled, iterations),
+        state["row_power"],
+        state["master"],
+        weights,
+        gains,
+    )
+    library.call("normuon_after", *tensors, lr, decay, 1 - _ROW_BETA)
+
+
+def _orthogonalize(matrices: Tensor, iterations: int) -> Tensor:
+    return newton_schulz(matrices, (POLAR_EXPRESS + POLAR_EXPRESS[-1:] * iterations)[:iterations])
 
 
 def _even_rows(direction: Tensor, row_power: Tensor) -> Tensor:

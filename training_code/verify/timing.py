@@ -1,6 +1,7 @@
 """Times a fast trainer beside its plain form: each in its own process, taking turns."""
 
 import multiprocessing
+import os
 import statistics
 import tempfile
 import time
@@ -9,6 +10,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -39,7 +41,7 @@ def time_in_turns(
 ) -> tuple[Timing, Timing, Runtime]:
     """Both get the same seed, tokens and precision. A first round, which compiles, is not timed.
 
-    Only the fast one's process calls `Runtime.detect`, so the plain one keeps the stock allocator.
+    The plain one's process keeps the stock allocator, and threads that spin as usual.
     """
     spawn = multiprocessing.get_context("spawn")
     with (
@@ -47,7 +49,8 @@ def time_in_turns(
         ProcessPoolExecutor(1, spawn) as ours,
         ProcessPoolExecutor(1, spawn) as theirs,
     ):
-        runtime = ours.submit(Runtime.detect, fast.recipe, device).result()
+        with mock.patch.dict(os.environ, machine.BRIEF_SPIN):  # its process starts here
+            runtime = ours.submit(Runtime.detect, fast.recipe, device).result()
         started = ours.submit(_start, fast, Path(folder, "fast"), runtime)
         if device.type != "cpu":  # a GPU may not hold the peaks of both
             started.result()

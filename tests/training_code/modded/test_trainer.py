@@ -24,7 +24,6 @@ from training_code.errors import SpeedrunError
 from training_code.modded.loader import Cursor
 from training_code.modded.model import ModdedGPT
 from training_code.ops.emulation import EmulatedBfloat16
-from training_code.optim import cautious_adam
 from training_code.recipes import modded
 from training_code.runs import layout
 from training_code.verify.plain.modded import PlainModdedTrainer
@@ -69,9 +68,8 @@ def test_train_loss_is_the_next_tokens_loss_alone(tmp_path):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_resuming_before_any_step_is_exact(tmp_path, monkeypatch, compiled):
+def test_resuming_before_any_step_is_exact(tmp_path, compiled):
     """That covers each change of stage, the untie step, a pending gradient and a shard's end."""
-    monkeypatch.setattr(cautious_adam, "_CPU_COMPILE_ITEMS", SMALL.padded_vocab * SMALL.width)
     runtime = replace(CPU, compiled=compiled)
     unbroken = small_trainer(tmp_path, runtime)
     states = [snapshot(unbroken)]

@@ -1,12 +1,16 @@
 """Each C++ kernel against its plain form: values and gradients, at awkward sizes."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.support.modded import CPU, randomize, small_trainer
 from training_code.gpu_check.kernels import dense_mask
+from training_code.modded import parts
+from training_code.modded.rotary import Rotation
 from training_code.ops import layers
 from training_code.ops.attention import attend, first_keys
 from training_code.ops.cpu import library
@@ -84,6 +88,48 @@ def test_matmul(shape, transposed, monkeypatch):
     with library.in_use(True):
         layers.matmul_into(out, x, weight, add=True)
     torch.testing.assert_close(out, 1 + x @ weight)
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+def test_a_float32_weight_meets_bfloat16_as_its_rounded_copy_would(shape):
+    def run(kernels):
+        x, weight = (t.requires_grad_() for t in (strided(2, 5, shape[0]), strided(*shape)))
+        with library.in_use(kernels):
+            out = layers.matmul(x.bfloat16(), weight)
+        return out, *torch.autograd.grad(out.float().sin().sum(), (x, weight))
+
+    torch.testing.assert_close(run(True), run(False), rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [8, 20, 64])
+def test_the_records_functions(size, dtype):
+    x, scales = strided(3, 7, 4, size, dtype=dtype), torch.tensor([1.1, -0.3, 0.0])
+    agree(lambda s, *x: parts.weighted_sum(*zip(s / 8, x, strict=True)), scales, x, x.sin(), x * x)
+    for per_token in (1, 2):
+        agree(Rotation.of(torch.rand(size // 4), 7, per_token, torch.float32).after_norm, x)
+
+    def gated(values, x, weight):
+        gate = parts.Gate(4)
+        del gate.weight
+        gate.weight = weight
+        return gate.heads(values, x, gain=2)
+
+    agree(gated, x / 8, strided(3, 7, 4 * size, dtype=dtype), torch.randn(4, 12))
+
+
+def test_the_records_optimizers_given_the_same_gradients(tmp_path):
+    def run(compiled):
+        trainer = small_trainer(tmp_path, replace(CPU, compiled=compiled))
+        randomize(trainer.model)
+        for step in range(4):
+            for grad in trainer.gradients().values():
+                grad.normal_()
+            trainer.optimizer.start_sync(step)
+            trainer.optimizer.step(step)
+        return trainer.state().tensors
+
+    torch.testing.assert_close(run(True), run(False))
 
 
 def test_a_lookup_adds_into_the_rows_that_it_used():

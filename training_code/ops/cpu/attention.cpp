@@ -21,7 +21,7 @@ struct Head {
   void clear() { std::fill_n(memory.data, tokens * width, 0.f); }
 };
 
-// A matrix with a column for each key. Its rows are a little longer, or they would evict each other.
+// A matrix with a column for each key. Rows are a little longer, or they would evict each other.
 struct ByKey {
   Floats memory;
   const Matrix rows;
@@ -65,10 +65,10 @@ KERNEL attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor
           float* p = &P.rows(i, 0);
           at.mask(i, p, scale);
           const float top = largest(p, at.keys);
-          float total = 0;
-#pragma omp simd reduction(+ : total)
-          for (Int n = 0; n < at.keys; n++) total += p[n] = exp_of(p[n] - top);
-          const float inverse = 1 / total;
+          for (Int n = 0; n < at.keys; n++) p[n] = exp_of(p[n] - top);
+          Vector sums = {};
+          for (Int n = 0; n < at.keys; n += kLanes) sums += *(Vector*)(p + n);
+          const float total = sum_of_lanes(sums), inverse = 1 / total;
           for (Int n = 0; n < at.keys; n++) p[n] *= inverse;
           log_totals.floats({0, b, h})[start + i] = top + std::log(total);
         }
@@ -100,11 +100,11 @@ KERNEL attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, con
         multiply(queries, Kt.rows.from(0, at.low), P.rows, at.queries, at.keys, q.width(), false);
         multiply(grads, Vt.rows.from(0, at.low), dS.rows, at.queries, at.keys, q.width(), false);
         for (Int i = 0; i < at.queries; i++) {
-          float *p = &P.rows(i, 0), *d = &dS.rows(i, 0), mean = 0;
+          float *p = &P.rows(i, 0), *d = &dS.rows(i, 0);
           const float log_total = log_totals.floats({0, b, h})[start + i];
           at.mask(i, p, scale);
-#pragma omp simd reduction(+ : mean)
-          for (Int n = 0; n < at.keys; n++) mean += d[n] * (p[n] = exp_of(p[n] - log_total));
+          for (Int n = 0; n < at.keys; n++) p[n] = exp_of(p[n] - log_total);
+          const float mean = dot(p, d, at.keys);
           for (Int n = 0; n < at.keys; n++) d[n] = scale * p[n] * (d[n] - mean);
         }
         multiply(dS.rows, K.rows.from(at.low, 0), dQ.rows.from(start, 0), at.queries, Q.width,

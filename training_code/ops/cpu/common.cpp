@@ -26,6 +26,7 @@ constexpr Int kLanes = 8;
 constexpr Int kLanes = 4;
 #endif
 using Vector = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
 
 // A plain loop would become a call of memmove, which is slow to start.
 inline void copy(const float* from, float* to, Int count) {
@@ -95,7 +96,8 @@ extern "C" int torch_parallel_for(Int, Int, Int, void (*)(Int, Int, void*), void
 template <typename Work> void share(Int tasks, Work work) {
   std::atomic<Int> taken{0};
   auto thread = [&] { work([&] { return taken++; }); };
-  torch_parallel_for(0, tasks, 1, [](Int, Int, void* run) { (*(decltype(thread)*)run)(); }, &thread);
+  const auto start = [](Int, Int, void* run) { (*(decltype(thread)*)run)(); };
+  torch_parallel_for(0, tasks, 1, start, &thread);
 }
 
 // Calls work(index, scratch) for each row of `like`, with room for `buffers` rows in `scratch`.
@@ -115,11 +117,21 @@ template <typename Work> void each_row(const Tensor& like, Int buffers, Work wor
   });
 }
 
+// In a tree. A compiler's own reduction adds the lanes one after another.
+inline float sum_of_lanes(Vector sums) {
+  Four parts[kLanes / 4], total = {};
+  std::memcpy(parts, &sums, sizeof parts);
+  for (Four part : parts) total += part;
+  return (total[0] + total[2]) + (total[1] + total[3]);
+}
+
 inline float dot(const float* a, const float* b, Int count) {
-  float sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (Int n = 0; n < count; n++) sum += a[n] * b[n];
-  return sum;
+  Vector sums = {};
+  Int n = 0;
+  for (; n + kLanes <= count; n += kLanes) sums += *(Vector*)(a + n) * *(Vector*)(b + n);
+  float total = sum_of_lanes(sums);
+  for (; n < count; n++) total += a[n] * b[n];
+  return total;
 }
 
 // It may miss a NaN, which the sums that follow keep.

@@ -60,13 +60,17 @@ class Lookup(_Function):
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, tokens: Tensor) -> Tensor:
-        ctx.table, ctx.ids = table, tokens.long().contiguous().view(-1)
+        ctx.table, ctx.tokens = table, tokens
         return torch.embedding(table, tokens)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        call("add_rows", ctx.table.grad, ctx.ids, _rows(grad.flatten(0, -2)))
+        add_rows(ctx.table.grad, ctx.tokens, grad)
         return None, None
+
+
+def add_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
+    call("add_rows", table, ids.long().contiguous().view(-1), _rows(rows.flatten(0, -2)))
 
 
 class Rotate(_Function):
@@ -136,3 +140,71 @@ class Matmul(_Function):
         else:
             call("matmul", grad.mT, a, d_b.mT, False)
         return d_a, d_b
+
+
+class MixedMatmul(_Function):
+    """Of bfloat16 and a float32 weight, whose rounded copy is not kept for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return x @ weight.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        d_x, x, grad = grad @ weight.to(x.dtype).T, x.flatten(0, -2), grad.flatten(0, -2)
+        # torch copies a transposed left side, so the narrower one goes there.
+        return d_x, x.T @ grad if x.size(1) <= grad.size(1) else (grad.T @ x).T
+
+
+class WeightedSum(_Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, *terms: Tensor) -> Tensor:
+        terms = tuple(map(_rows, terms))
+        call("weighted_sum", weights, *terms, out := terms[0].new_empty(terms[0].shape))
+        ctx.save_for_backward(weights, *terms)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        (weights, *terms), grad = ctx.saved_tensors, _rows(grad)
+        by_row = weights.new_empty(len(terms), *grad.shape[:-1], 1)
+        grads = [grad.new_empty(grad.shape) for _ in terms]
+        for term, *outputs, weight in zip(terms, grads, by_row, weights.tolist(), strict=True):
+            call("weighted_sum_backward", term, grad, *outputs, weight)
+        return by_row.flatten(1).sum(1), *grads
+
+
+class Gate(_Function):
+    """`values` and `x` are both [B, T, width]."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, x: Tensor, weight: Tensor, gain: float) -> Tensor:
+        inputs, ctx.gain = (_rows(values), _rows(x), weight.float()), float(gain)
+        call("gate", *inputs, out := values.new_empty(values.shape), ctx.gain)
+        ctx.save_for_backward(*inputs)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        values, x, weight = ctx.saved_tensors
+        d_values, d_x = values.new_empty(x.shape), x.new_empty(x.shape)
+        by_token = weight.new_empty(*x.shape[:-1], weight.numel())
+        call("gate_backward", values, x, weight, _rows(grad), d_values, d_x, by_token, ctx.gain)
+        return d_values, d_x, by_token.sum((0, 1)).view_as(weight), None
+
+
+class NormAndTurn(_Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, eps: float) -> Tensor:
+        inputs, ctx.eps = (_rows(x), cos.float(), sin.float()), eps
+        call("norm_and_turn", *inputs, out := x.new_empty(x.shape), eps)
+        ctx.save_for_backward(*inputs)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        out = grad.new_empty(grad.shape)
+        call("norm_and_turn_backward", *ctx.saved_tensors, _rows(grad), out, ctx.eps)
+        return out, None, None, None

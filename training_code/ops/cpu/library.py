@@ -22,7 +22,7 @@ from training_code.runs.machine import processor_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_SOURCES = ("common", "matmul", "attention", "layers", "softmax")
+_SOURCES = ("common", "matmul", "attention", "layers", "softmax", "record", "optimizers")
 _FLAGS = "-std=c++17 -O3 -shared -fPIC -fvisibility=hidden -fopenmp-simd -ffp-contract=fast"
 _FLAGS += " -fno-math-errno -fno-trapping-math"  # which change no result, and let loops vectorize
 _VECTORS = {

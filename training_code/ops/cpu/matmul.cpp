@@ -50,13 +50,13 @@ inline void copy(Matrix from, Matrix to, Int rows, Int columns) {
     for (Int i = 0; i < rows; i++) copy(&from(i, 0), &to(i, 0), columns);
     return;
   }
-  using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
   const Int whole_rows = from.row == 1 ? rows / 4 * 4 : 0, whole_columns = columns / 4 * 4;
   for (Int j = 0; j < whole_columns; j += 4)
     for (Int i = 0; i < whole_rows; i += 4) {
       Four in[4];
       for (Int n = 0; n < 4; n++) in[n] = *(Four*)&from(i, j + n);
-      for (Int n = 0; n < 4; n++) *(Four*)&to(i + n, j) = Four{in[0][n], in[1][n], in[2][n], in[3][n]};
+      for (Int n = 0; n < 4; n++)
+        *(Four*)&to(i + n, j) = Four{in[0][n], in[1][n], in[2][n], in[3][n]};
     }
   for (Int i = 0; i < rows; i++)
     for (Int j = i < whole_rows ? whole_columns : 0; j < columns; j++) to(i, j) = from(i, j);

@@ -17,6 +17,7 @@ from training_code.modded.model import ModdedGPT
 from training_code.modded.optimizer import ModdedOptimizer
 from training_code.modded.trainer import ModdedTrainer
 from training_code.modded.windowed import Windowed
+from training_code.ops.cpu import library
 from training_code.recipes.modded import MICRO_BATCHES, ModdedRecipe
 
 
@@ -54,6 +55,7 @@ class PlainModdedTrainer(ModdedTrainer):
             model = ModdedGPT(self.recipe, self.runtime.dtype)
         return model, ModdedOptimizer(model, self.recipe, self.runtime)
 
+    @library.in_use(False)
     def backward(self, step: int) -> Tensor:
         tokens = self._schedule.micro_tokens(step)
         reach = self._reach(self._schedule.windows(step), tokens)
