@@ -64,6 +64,6 @@ class LocalStore:
     def _file(self, path: PurePosixPath) -> Path:
         # Not `is_file`, which from Python 3.14 also says no to a file that it may not look at.
         with suppress(FileNotFoundError, NotADirectoryError):
-            if stat.S_ISREG((self.home / path).stat().st_mode):
-                return self.home / path
+            if stat.S_ISREG((file := self.home / path).stat().st_mode):
+                return file
         raise FileNotFoundError(self.locate(path))

@@ -2,18 +2,22 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from modal_resources.identity import RunKey
 from modal_resources.planning.request import RunRequest
 from modal_resources.runs import Run, Runs
 from training_code.errors import SpeedrunError, unknown
 from training_code.recipes.base import Recipe
+from training_code.recipes.script import Script
 from training_code.runs.jobs import TrainJob
 from training_code.runs.layout import RunId
 from training_code.runs.results import Ledger
+
+T = TypeVar("T")
 
 _IDENTIFIED = "how its data or model is identified, which did not prove it the same"
 
@@ -40,6 +44,12 @@ class Decider:
         self._runs, self._is_live = runs, is_live
         self._ids, self._open = functools.cache(runs.ids), functools.cache(runs.open)
         self._all = functools.cache(runs.all)
+        self._by_fingerprint = functools.cache(
+            lambda asset: _grouped(self._ids(asset), lambda run: run.fingerprint)
+        )
+        self._by_seed = functools.cache(
+            lambda asset: _grouped(self._all(asset), lambda run: run.job and run.job.seed)
+        )
         # Most runs of a sweep have no folder yet, and Modal limits how often it may be asked.
         self._checkpoint_step = functools.cache(
             lambda run: runs.checkpoint_step(run) if self._exists(run) else 0
@@ -127,7 +137,7 @@ class Decider:
         hints = [
             f"{run.id} got further, on other code or hardware. "
             f"To continue it instead, add --resume {run.id.name}"
-            for run in self._all(request.asset)
+            for run in self._by_seed(request.asset)[request.seed]
             if run.id.fingerprint != decision.run.fingerprint
             and not self._obstacle(run, request)
             and self._checkpoint_step(run.id) > decision.from_step
@@ -138,8 +148,8 @@ class Decider:
 
     def _repeated(self, request: RunRequest) -> str | None:
         """Not once the run has been begun anew, which somebody must already have decided."""
-        found = {}
-        for run in self._all(request.asset):
+        found, asset, same_seed = {}, request.asset, not request.seed_is_drawn
+        for run in self._by_seed(asset)[request.seed] if same_seed else self._all(asset):
             changes = _changes_since(run, request)
             if changes == []:
                 return None
@@ -152,10 +162,10 @@ class Decider:
         return found.get("finished") or found.get("interrupted")
 
     def _exists(self, run: RunId) -> bool:
-        return run in self._ids(run.asset)
+        return run in self._by_fingerprint(run.asset)[run.fingerprint]
 
     def _takes(self, first: RunId) -> list[Run]:
-        ids = [run for run in self._ids(first.asset) if run.fingerprint == first.fingerprint]
+        ids = self._by_fingerprint(first.asset)[first.fingerprint]
         return [self._open(run) for run in ids] or [Run(first)]
 
     def _from_checkpoint(
@@ -191,11 +201,25 @@ class Decider:
         return None
 
 
+def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Hashable, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _alike(stored: Recipe, work: Recipe | Script) -> bool:
+    """In their numbers, which rules out most of a large home without hashing anything."""
+    ours = vars(work)
+    return all(ours.get(k) == v for k, v in vars(stored).items() if isinstance(v, int | float))
+
+
 def _changes_since(run: Run, request: RunRequest) -> list[str] | None:
     """What an upgrade or an edit has changed since `run`. None if more than that differs."""
-    if run.job is None:
+    job, work = run.job, request.work
+    if job is None or (isinstance(job, TrainJob) and not _alike(job.recipe, work)):
         return None
-    now, stored = request.key, RunKey.of(run.job)
+    now, stored = request.key, RunKey.of(job)
     ran = run.result.torch_version.partition("+")[0] if run.result else now.torch
     for key in (now, request.former_key):
         then = replace(

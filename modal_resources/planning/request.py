@@ -87,7 +87,7 @@ class RunRequest:
             hardware=(hardware.device, hardware.procs, hardware.nodes),
         )
 
-    @property
+    @functools.cached_property
     def former_key(self) -> RunKey:
         """As 0.1.0 made it, which told some data and models apart too loosely."""
         work = self.work

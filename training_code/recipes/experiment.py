@@ -87,6 +87,18 @@ class Experiment:
         self, scale: Scale, overrides: Mapping[str, Any] | None = None, start: Recipe | None = None
     ) -> Recipe:
         """`start` is the recipe of the weights that it starts from, whose sizes it takes."""
+        if overrides or start:
+            return self._resolve(scale, overrides or {}, start)
+        if scale not in self._as_declared:
+            self._as_declared[scale] = self._resolve(scale, {}, None)
+        return self._as_declared[scale]
+
+    @functools.cached_property
+    def _as_declared(self) -> dict[Scale, Recipe]:
+        """A listing compares each of thousands of runs with it."""
+        return {}
+
+    def _resolve(self, scale: Scale, overrides: Mapping[str, Any], start: Recipe | None) -> Recipe:
         if start and start.kind != self.recipe.kind:
             raise SpeedrunError(
                 f"init_from names a {start.kind} model, and {self.name} trains a "
@@ -95,7 +107,7 @@ class Experiment:
         sizes = start.sizes if start else {}
         recipe = self.recipe.at_scale(scale)
         tuned = self.sprint.tuned if self.sprint and scale == "sprint" else {}
-        for changes in (tuned, sizes, *self.changes, overrides or {}):
+        for changes in (tuned, sizes, *self.changes, overrides):
             recipe = recipe.changed(changes)
         if misfits := [name for name, size in sizes.items() if getattr(recipe, name) != size]:
             ours = " and ".join(f"{name}={getattr(recipe, name)}" for name in misfits)

@@ -41,9 +41,11 @@ class Tagged:
 
 def encode(value: Any) -> Any:
     """Plain JSON values for a record."""
+    if value is None or type(value) in _TYPE_NAMES:
+        return value
     if dataclasses.is_dataclass(value):
         tag: dict[str, str] = {"kind": value.kind} if isinstance(value, Tagged) else {}
-        return tag | {f.name: encode(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return tag | {name: encode(getattr(value, name)) for name in _fields_of(type(value))}
     if isinstance(value, Mapping):
         return {key: encode(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
@@ -53,9 +55,9 @@ def encode(value: Any) -> Any:
 
 def decode(hint: Any, value: Any, name: str) -> Any:
     """`value` as the type that `hint` describes. Errors call it `name`."""
-    origin, args = typing.get_origin(hint), typing.get_args(hint)
-    if hint is Any:
+    if hint is Any or hint is type(value):
         return value
+    origin, args = _parts_of(hint)
     if origin in (types.UnionType, typing.Union):  # only `X | None` is supported
         return None if value is None else decode(args[0], value, name)
     if origin is Literal:
@@ -86,7 +88,20 @@ def _expect(value: Any, expected: type, described: str, name: str) -> Any:
     return value
 
 
+# A listing decodes thousands of records, and looking into a type takes longer than using it.
 hints_of = functools.cache(typing.get_type_hints)
+
+
+@functools.cache
+def _parts_of(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(hint), typing.get_args(hint)
+
+
+@functools.cache
+def _fields_of(cls: Any) -> dict[str, bool]:
+    """Whether each is required."""
+    fields = dataclasses.fields(cls)
+    return {f.name: f.default is f.default_factory is dataclasses.MISSING for f in fields}
 
 
 def _decode_record(cls: Any, values: dict[str, Any], name: str) -> Any:
@@ -97,11 +112,11 @@ def _decode_record(cls: Any, values: dict[str, Any], name: str) -> Any:
         cls = kinds[kind]
     hints = hints_of(cls)
     arguments = {}
-    for field in dataclasses.fields(cls):
-        if field.name in values:
-            arguments[field.name] = decode(hints[field.name], values[field.name], field.name)
-        elif field.default is field.default_factory is dataclasses.MISSING:
-            raise SpeedrunError(f"{name} has no {field.name!r}.")
+    for field, required in _fields_of(cls).items():
+        if field in values:
+            arguments[field] = decode(hints[field], values[field], field)
+        elif required:
+            raise SpeedrunError(f"{name} has no {field!r}.")
     return cls(**arguments)
 
 
