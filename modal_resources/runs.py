@@ -70,8 +70,8 @@ class Runs:
         if run in self._finished:  # its records never change again
             return self._finished[run]
         try:
-            job = self._read(Job, run.path / layout.JOB)
-            opened = Run(run, job, self._read(Result, run.path / layout.RESULT))
+            job = self._read(Job, (folder := run.path) / layout.JOB)
+            opened = Run(run, job, self._read(Result, folder / layout.RESULT))
         except codec.DamagedError as error:
             return Run(run, problem=str(error))
         if opened.job and opened.result:

@@ -15,7 +15,7 @@ from training_code.errors import SpeedrunError
 from training_code.recipes import EXPERIMENTS
 from training_code.runs.codec import encode
 from training_code.runs.jobs import TraceJob, TrainJob
-from training_code.runs.results import TrainResult
+from training_code.runs.results import ScriptResult, TrainResult
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -65,22 +65,34 @@ def curves(home: Folder | None = None, target: str | None = None) -> "pd.DataFra
 
 
 def listing(run: Run, runner: Runner, trainable: Trainable | None) -> dict[str, Any]:
+    figures = brief(run, runner, trainable) | {"run_dir": runner.store.locate(run.id.path)}
+    if job := run.job:
+        figures["recipe"] = job.recipe.values if isinstance(job, TrainJob) else None
+        if isinstance(run.result, TrainResult):
+            figures |= summarize(FinishedRun(run.id, job, run.result), runner.store)
+    return figures
+
+
+def brief(run: Run, runner: Runner, trainable: Trainable | None) -> dict[str, Any]:
+    """Enough for a row of a table."""
     figures: dict[str, Any] = {
         "asset": run.id.asset,
         "fingerprint": run.id.fingerprint,
         "take": run.id.take,
         "name": run.id.name,
         "owner": run.owner,
-        "run_dir": runner.store.locate(run.id.path),
         "problem": run.problem or (run.result and runner.runs.damage(run.result, thorough=False)),
     }
     if job := run.job:
         figures |= {"scale": job.scale, "data": job.data.name, "seed": job.seed, "notes": job.notes}
         figures["part_of"] = job.part_of
-        figures["recipe"] = job.recipe.values if isinstance(job, TrainJob) else None
         figures["changes"] = encode(overrides(job, trainable))
         if isinstance(run.result, TrainResult):
-            figures |= summarize(FinishedRun(run.id, job, run.result), runner.store)
+            end = run.result.final
+            figures |= {"val_loss": end.val_loss, "train_time_s": end.train_time_s}
+            figures["steps"] = end.step
+        elif isinstance(run.result, ScriptResult):
+            figures["time_s"] = run.result.time_s
     if figures["problem"]:
         return figures | {"status": "damaged" if run.result else "unreadable"}
     if run.result:

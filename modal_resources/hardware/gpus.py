@@ -1,5 +1,6 @@
 """The GPUs that Modal rents and what they cost. Every price is an estimate."""
 
+import functools
 import math
 import re
 import tomllib
@@ -87,6 +88,7 @@ class Prices:
         return (prices[GPUS[gpu].billed_as or gpu] + shares * share) / 3600
 
 
+@functools.cache
 def identify(device_name: str) -> Gpu | None:
     """The GPU that a name stands for: Modal's, or CUDA's, such as `NVIDIA A100-SXM4-80GB`."""
     if exact := GPUS.get(device_name.upper()):

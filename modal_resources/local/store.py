@@ -1,5 +1,6 @@
 """A home on this machine's disk."""
 
+import os
 import shutil
 import stat
 from collections.abc import Collection
@@ -16,7 +17,8 @@ class LocalStore:
     home: Path
 
     def read(self, path: PurePosixPath) -> bytes:
-        return self._file(path).read_bytes()
+        with open(self._file(path), "rb", buffering=0) as file:  # noqa: PTH123
+            return file.readall()
 
     def entries(self, path: PurePosixPath, *, recursive: bool = False) -> list[FileEntry]:
         try:
@@ -38,18 +40,18 @@ class LocalStore:
         found = {}
         for path in paths:
             with suppress(FileNotFoundError):
-                found[path] = sha256_of(self._file(path))
+                found[path] = sha256_of(Path(self._file(path)))
         return found
 
     def sizes(self, paths: Collection[PurePosixPath]) -> dict[PurePosixPath, int]:
         found = {}
         for path in paths:
             with suppress(FileNotFoundError, NotADirectoryError):
-                found[path] = (self.home / path).stat().st_size
+                found[path] = os.stat(self.locate(path)).st_size  # noqa: PTH116
         return found
 
     def fetch(self, paths: Collection[PurePosixPath]) -> list[Path]:
-        return [self._file(path) for path in paths]
+        return [Path(self._file(path)) for path in paths]
 
     def remove(self, path: PurePosixPath) -> None:
         target = self.home / path
@@ -59,11 +61,12 @@ class LocalStore:
             target.unlink(missing_ok=True)
 
     def locate(self, path: PurePosixPath) -> str:
-        return str(self.home / path)
+        # Text, since pathlib takes longer to join two paths than the system to read a record.
+        return os.path.join(self.home, path)  # noqa: PTH118
 
-    def _file(self, path: PurePosixPath) -> Path:
+    def _file(self, path: PurePosixPath) -> str:
         # Not `is_file`, which from Python 3.14 also says no to a file that it may not look at.
         with suppress(FileNotFoundError, NotADirectoryError):
-            if stat.S_ISREG((file := self.home / path).stat().st_mode):
+            if stat.S_ISREG(os.stat(file := self.locate(path)).st_mode):  # noqa: PTH116
                 return file
         raise FileNotFoundError(self.locate(path))

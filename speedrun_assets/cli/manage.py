@@ -18,7 +18,7 @@ from speedrun_assets.cli import output
 from speedrun_assets.cli.options import JsonOption, TargetOption, open_runner
 from speedrun_assets.cli.terminal import Terminal
 from speedrun_assets.instance import DATABASES, opened, own_folder
-from speedrun_assets.listing import known_trainables, listing
+from speedrun_assets.listing import brief, known_trainables, listing
 from speedrun_assets.names import expand
 from speedrun_assets.reports.captions import caption
 from training_code.errors import SpeedrunError, explain
@@ -44,7 +44,8 @@ def ls(
         sweep = Catalog.load().sweeps.get(asset) if asset else None
         named |= set(sweep.assets if sweep else ())
     runs = [run for run in runner.runs.all() if asset is None or run.id.asset in named]
-    listed = [listing(run, runner, trainables.get(run.id.asset)) for run in runs]
+    describe = listing if as_json else brief
+    listed = [describe(run, runner, trainables.get(run.id.asset)) for run in runs]
     if as_json:
         for figures in listed:
             output.print_json(figures)
@@ -71,7 +72,8 @@ def ls(
 
 def _row(figures: dict[str, Any]) -> list[Any]:
     loss = f"{figures['val_loss']:.4f}" if "val_loss" in figures else None
-    time = f"{figures['train_time_s']:.1f} s" if "train_time_s" in figures else None
+    seconds = figures.get("train_time_s", figures.get("time_s"))
+    time = None if seconds is None else f"{seconds:.1f} s"
     name = caption(figures["asset"], figures.get("changes", {}))
     keys = ("name", "status", "scale", "seed", "steps")
     return [name, *map(figures.get, keys), loss, time, figures.get("notes")]

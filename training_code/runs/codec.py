@@ -104,17 +104,22 @@ def _fields_of(cls: Any) -> dict[str, bool]:
     return {f.name: f.default is f.default_factory is dataclasses.MISSING for f in fields}
 
 
+@functools.cache
+def _of_kind(base: type[Tagged], kind: str, name: str) -> type:
+    if kind not in (kinds := base.kinds()):
+        raise unknown(f"kind of {name}", kind, kinds)
+    return kinds[kind]
+
+
 def _decode_record(cls: Any, values: dict[str, Any], name: str) -> Any:
     if issubclass(cls, Tagged):
-        kinds, kind = cls.kinds(), str(values.get("kind"))
-        if kind not in kinds:
-            raise unknown(f"kind of {name}", kind, kinds)
-        cls = kinds[kind]
+        cls = _of_kind(cls, str(values.get("kind")), name)
     hints = hints_of(cls)
     arguments = {}
     for field, required in _fields_of(cls).items():
         if field in values:
-            arguments[field] = decode(hints[field], values[field], field)
+            hint, value = hints[field], values[field]
+            arguments[field] = value if hint is type(value) else decode(hint, value, field)
         elif required:
             raise SpeedrunError(f"{name} has no {field!r}.")
     return cls(**arguments)

@@ -55,7 +55,7 @@ class RunId:
 
     @property
     def path(self) -> PurePosixPath:
-        return RUNS / self.asset / self.name
+        return RUNS / f"{self.asset}/{self.name}"
 
     @property
     def traces(self) -> PurePosixPath:
