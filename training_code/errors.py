@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import re
 import signal
 import traceback
 from collections.abc import Iterable
@@ -69,7 +70,18 @@ def explain(error: BaseException) -> str:
         )
     if type(error).__name__ == "OutOfMemoryError":
         return f"{message}\nUse a smaller micro-batch, or a GPU with more memory."
+    if _was_compiling(error):
+        return (
+            f"{message}\nA damaged compile cache can cause that. "
+            "`speedrun prune`, with the same --target, clears it."
+        )
     return message
+
+
+def _was_compiling(error: BaseException) -> bool:
+    """Or loading what was compiled. Neither compiler has an error of its own for a torn file."""
+    files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+    return any(re.search(r"/_?(inductor|triton)/", name) for name in files)
 
 
 def _users_line(error: BaseException) -> str:

@@ -94,14 +94,13 @@ def _history(home: Path) -> Diagnosis:
 
 
 def _compiler() -> Diagnosis:
-    """What torch.compile needs on this machine."""
-    on_mac = sys.platform == "darwin"
-    name = os.environ.get("CXX", "clang++" if on_mac else "g++")
+    """A CPU's kernels need only that. Triton also builds an extension of Python's."""
+    on_mac, name = sys.platform == "darwin", os.environ.get("CXX", "c++").partition(" ")[0]
     fix = "xcode-select --install" if on_mac else "sudo apt-get install g++ python3-dev"
     slower = "Local runs work uncompiled, and slower."
     if not (path := shutil.which(name)):
         return Diagnosis("compiler", "warning", f"{name} was not found. {slower}", fix)
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    if detect.visible_gpus() and not Path(sysconfig.get_path("include"), "Python.h").exists():
         return Diagnosis("compiler", "warning", f"Python's headers are missing. {slower}", fix)
     return Diagnosis("compiler", "ok", path)
 

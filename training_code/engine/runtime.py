@@ -1,6 +1,7 @@
 """The process that a trainer runs in: its rank, its device, and what that device is fast at."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _MAX_GRAPHS = 10_000
+_GPU_NEEDS = "Triton, a C compiler and an intact cache (`speedrun prune` clears that)"
+_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +53,7 @@ class Runtime:
             obstacle = _obstacle(device)
             compiled = _on_all_ranks(obstacle is None, device)
             if not compiled:
-                needs = "a C++ compiler" if device.type == "cpu" else "Triton and a C compiler"
+                needs = "a C++ compiler" if device.type == "cpu" else _GPU_NEEDS
                 fallbacks.append(
                     f"Compiling does not work here ({obstacle or 'on another rank'}), so the same "
                     f"maths runs uncompiled, and slower. It needs {needs}."
@@ -122,10 +125,25 @@ def _obstacle(device: torch.device) -> str | None:
         if device.type == "cpu":
             library.load()
         else:
-            torch.compile(lambda x: x + 1, fullgraph=True)(torch.zeros(64, device=device))
+            _compile_something(device)
     except Exception as error:  # a missing compiler, header or library each has its own type
         return str(error).strip().partition("\n")[0][:200]
     return None
+
+
+def _compile_something(device: torch.device) -> None:
+    """If that fails, the caches may be damaged, and this process goes on with spare ones.
+
+    Other ranks and jobs are reading the caches, so nothing is deleted. They find the same spares.
+    """
+    probe = torch.compile(lambda x: x + 1, fullgraph=True)
+    try:
+        probe(torch.zeros(64, device=device))
+    except Exception:
+        for variable in os.environ.keys() & _CACHES:
+            os.environ[variable] += "/spare"
+        torch.compiler.reset()
+        probe(torch.zeros(64, device=device))
 
 
 def _on_all_ranks(holds: bool, device: torch.device) -> bool:

@@ -1,9 +1,15 @@
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
 import pytest
 import torch
 
 from tests.support.ladder import CPU, toy, trainer_for
 from training_code.engine import runtime
 from training_code.engine.runtime import Runtime
+from training_code.errors import explain
 from training_code.ops.cpu import library
 
 META = torch.device("meta")
@@ -51,3 +57,26 @@ def test_without_a_compiler_it_trains_all_the_same_and_says_so(tmp_path, monkeyp
     assert trainer.choices["graphs"] == "uncompiled"
     (said,) = found.fallbacks
     assert "no-compiler" in said and "It needs a C++ compiler" in said
+
+
+def test_a_damaged_cache_is_passed_over_for_a_spare_one(tmp_path, monkeypatch):
+    def compiled(x):  # as Triton's runtime/cache.py reads a group of files
+        with suppress(FileNotFoundError):
+            json.loads(Path(os.environ["TRITON_CACHE_DIR"], "group.json").read_text())
+
+    (tmp_path / "group.json").write_text('{"child_pa')
+    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)
+    monkeypatch.setattr(torch.compiler, "reset", lambda: None)
+    found = Runtime.detect(toy(3, compile=True, precision="float32"), META)
+    assert found.compiled and not found.fallbacks
+
+
+def test_damage_that_only_a_later_graph_meets_is_given_its_remedy():
+    with pytest.raises(json.JSONDecodeError) as raised:
+        exec(compile("json.loads('{')", "site-packages/triton/runtime/cache.py", "exec"))
+    assert "`speedrun prune`" in explain(raised.value)
+    with pytest.raises(json.JSONDecodeError) as raised:
+        json.loads("{")
+    assert "prune" not in explain(raised.value)
