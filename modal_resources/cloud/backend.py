@@ -21,7 +21,7 @@ from modal_resources.home import DOWNLOADS
 from modal_resources.runs import Runs
 from modal_resources.supervisor.protocol import RESERVE_S, STOPPED
 from training_code.data.spec import Dataset, Need, OnProgress, Source
-from training_code.errors import SpeedrunError, UnavailableError
+from training_code.errors import PassingError, SpeedrunError, UnavailableError
 from training_code.retries import wait_out
 from training_code.runs import codec, layout
 from training_code.runs.events import Event
@@ -34,12 +34,22 @@ _QUEUED = ("note", "Waiting for Modal to start the job. Time in its queue costs 
 _OUTAGE = ("warning", "Modal does not answer. The job keeps running, and this waits for it.")
 _CREDENTIALS = ("token_id", "access_token", "oauth_refresh_token", "oidc_token_file")
 _SIGN_IN_TRIES = 3
-"""Few, so that a laptop without a network hears of it at once."""
 
 
 def has_credentials() -> bool:
     """Whether any are configured. Needs no network."""
     return any(config.get(setting) for setting in _CREDENTIALS)
+
+
+def _sign_in() -> None:
+    try:
+        with translated():
+            modal.Client.from_env().hello()
+    except PassingError as error:
+        # The SDK has tried to connect for a minute, and a laptop without a network should be told.
+        if isinstance(error.__cause__, modal.exception.ConnectionError):
+            raise UnavailableError(str(error)) from None
+        raise
 
 
 class ModalBackend:
@@ -50,7 +60,7 @@ class ModalBackend:
                 "There are no Modal credentials on this machine. Make an account at modal.com, "
                 "then run `modal token new`."
             )
-        wait_out(translated()(lambda: modal.Client.from_env().hello()), _SIGN_IN_TRIES)
+        wait_out(_sign_in, _SIGN_IN_TRIES)
         self._home, self._own_folder = home, slug(owner)
         self._shared = SharedNotes()
         self._inboxes: dict[str, ModalInbox] = {}

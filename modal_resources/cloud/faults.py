@@ -7,6 +7,7 @@ import errno
 import functools
 import re
 import socket
+import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
@@ -15,6 +16,7 @@ import aiohttp
 from grpclib.exceptions import StreamTerminatedError
 from h2.exceptions import ProtocolError
 from modal import exception
+from modal.config import config
 
 from training_code.errors import PassingError, SpeedrunError
 from training_code.retries import wait_out
@@ -38,7 +40,6 @@ _PASSING = (
     TimeoutError,
     socket.gaierror,
 )
-_PROXY_EXTRA = "modal[api-proxy-support]"
 _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 # These share their classes with errors of the other kind, so only the text tells.
 _PASSING_TEXT = re.compile(r"failed with status \d{3}|external shut-down")
@@ -66,13 +67,9 @@ def translated() -> Iterator[None]:
         if passes(error):
             raise PassingError(
                 f"Modal is not answering ({str(error).rstrip('.') or type(error).__name__}). Check "
-                "the network and run the same command. A job that has started is not affected."
+                f"{_the_way_there()} and run the same command. "
+                "A job that has started is not affected."
             ) from error
-        if isinstance(error, ImportError) and _PROXY_EXTRA in str(error):
-            raise SpeedrunError(  # without the SDK's text, which shows the proxy's password
-                "A proxy is set, and Modal's client needs more packages to use one. Run `pip "
-                f"install '{_PROXY_EXTRA}'`, or set MODAL_DISABLE_API_PROXY=1 to go around it."
-            ) from None
         if isinstance(error, exception.Error):
             raise SpeedrunError(_refusal(error)) from error
         raise
@@ -86,6 +83,14 @@ def patient(request: Callable[P, T]) -> Callable[P, T]:
         return wait_out(translated()(lambda: request(*args, **kwargs)), TRIES)
 
     return repeated
+
+
+def _the_way_there() -> str:
+    """Without the proxy's address, which may hold a password."""
+    scheme = next((s for s in ("https", "all") if s in urllib.request.getproxies()), None)
+    if scheme and not config.get("disable_api_proxy"):
+        return f"the proxy in {scheme}_proxy, which MODAL_DISABLE_API_PROXY=1 goes around,"
+    return "the network"
 
 
 def _refusal(error: exception.Error) -> str:

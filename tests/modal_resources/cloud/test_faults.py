@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 from grpclib.client import UnaryUnaryMethod
 from h2.exceptions import ProtocolError
+from modal import exception
 from modal._serialization import serialize
 from modal_proto import api_pb2 as api
 
@@ -213,3 +214,15 @@ def test_a_refusal_over_billing_is_not_waited_out(site, fault):
     assert fault.text.rstrip(".") in str(refusal.value)
     assert site.cloud.requests.count(fault.requests) == 1
     assert [plan.decision.action for plan in site.plan()] == ["start"]
+
+
+def test_no_connection_is_told_after_the_sdks_own_minute_and_names_the_proxy(
+    modal_cloud, tmp_path, monkeypatch
+):
+    lost = exception.ConnectionError("Could not connect to the Modal server.")  # grpc_utils.py
+    monkeypatch.setattr("modal.Client.from_env", connect := mock.Mock(side_effect=lost))
+    monkeypatch.setattr("urllib.request.getproxies", lambda: {"all": "socks5://me:secret@proxy"})
+    monkeypatch.delenv("MODAL_DISABLE_API_PROXY")
+    with pytest.raises(UnavailableError, match="the proxy in all_proxy") as raised:
+        ModalBackend(tmp_path, "me")
+    assert connect.call_count == 1 and "secret" not in str(raised.value)
