@@ -19,11 +19,14 @@ def remarks(job: Job, result: TrainResult) -> list[str]:
         )
     if passes > FEW_PASSES:
         found.append(f"It passed over {job.data.name} {passes:,.1f} times.")
-    best, final = min(result.curve, key=lambda point: point.val_loss), result.final
-    if passes > 1 and final.val_loss > best.val_loss + _NOISE:
+    final = result.final
+    # Text is read in order, so the loss swings within a pass. Only an earlier pass shows a trend.
+    earlier = [p for p in result.curve if passes * (final.step - p.step) >= final.step]
+    best = min(earlier, key=lambda point: point.val_loss, default=final)
+    if final.val_loss > best.val_loss + _NOISE:
         found.append(
             f"Validation loss turned upwards, from {best.val_loss:.4f} at step {best.step:,} to "
-            f"{final.val_loss:.4f}: the model is learning its data by heart. "
+            f"{final.val_loss:.4f}: the model may be learning its data by heart. "
             "Train for fewer steps, or on more data."
         )
     return found

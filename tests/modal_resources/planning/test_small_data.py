@@ -88,3 +88,11 @@ def test_plan_and_the_result_say_what_a_small_corpus_does(corpus, home):
     assert "from 5.0000 at step 60 to 5.5000" in upwards
     ample = finished(home, data=data, result={"epochs": 0.1})
     assert remarks(ample.job, ample.result) == []
+
+
+def test_a_loss_that_swings_within_each_pass_has_not_turned_upwards(corpus, home):
+    """A sprint, fine-tuned on a book."""
+    swings = [5.82, 4.11, 4.11, 4.33, 3.81, 3.87, 4.23, 3.71, 3.67, 3.80]
+    losses = dict(zip(range(0, 250, 25), swings, strict=True)) | {240: 3.74}
+    run = finished(home, data=corpus(20_011)["data"], losses=losses, result={"epochs": 3.1})
+    assert remarks(run.job, run.result) == []
