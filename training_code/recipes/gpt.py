@@ -304,10 +304,11 @@ class GPTRecipe(Recipe):
         fixed, per_sequence = self._memory_gib(bfloat16)
         room = math.floor((_USABLE_MEMORY * memory_gib - fixed) / per_sequence)
         if room < 1:
+            lower = "seq_len" if fixed < _USABLE_MEMORY * memory_gib else "width, layers or vocab"
             raise SpeedrunError(
-                f"One sequence of seq_len={self.seq_len} needs about {fixed + per_sequence:.0f} "
-                f"GiB, too much for a GPU of {memory_gib:g} GiB. Choose a larger GPU, or lower "
-                "seq_len."
+                f"The model and one sequence of seq_len={self.seq_len} need about "
+                f"{fixed + per_sequence:,.0f} GiB, too much for a GPU of {memory_gib:g} GiB. "
+                f"Choose a larger GPU, or lower {lower}."
             )
         return room
 
