@@ -19,7 +19,7 @@ from training_code.runs.layout import RunId
 
 SIZES = (3000, 10)
 ROUNDS = 5
-COMMANDS = ("ls", "plan tyler_step_3 --runs 20 --seed 5000")
+COMMANDS = ("ls", "plan tyler_step_3 --runs 20")
 
 
 def main() -> None:

@@ -1,8 +1,12 @@
+from collections import Counter
+
 import pytest
 
 import speedrun_assets
+from modal_resources.local.store import LocalStore
 from tests.support.cli import invoke
 from tests.support.homes import finished, interrupted
+from training_code.runs import layout
 
 
 @pytest.fixture(autouse=True)
@@ -34,3 +38,13 @@ def test_results_and_curves(home):
 def test_an_empty_home_gives_tables_with_columns(home):
     assert speedrun_assets.results(home).val_loss.empty
     assert speedrun_assets.curves(home).step.empty
+
+
+@pytest.mark.parametrize("command", ["ls", "plan tyler_step_3 --runs 20 --seed 5"])
+def test_each_record_is_read_once_and_no_weights_are_hashed(home, monkeypatch, command):
+    runs = [finished(home, seed=seed).id for seed in range(3)]
+    read, counts = LocalStore.read, Counter()
+    monkeypatch.setattr(LocalStore, "hashes", None)
+    monkeypatch.setattr(LocalStore, "read", lambda *args: counts.update(args[1:]) or read(*args))
+    assert invoke(*command.split(), home=home).code == 0
+    assert {counts[run.path / name] for run in runs for name in (layout.JOB, layout.RESULT)} == {1}
