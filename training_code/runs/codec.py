@@ -45,7 +45,8 @@ def encode(value: Any) -> Any:
         return value
     if dataclasses.is_dataclass(value):
         tag: dict[str, str] = {"kind": value.kind} if isinstance(value, Tagged) else {}
-        return tag | {name: encode(getattr(value, name)) for name in _fields_of(type(value))}
+        cls: type = type(value)
+        return tag | {name: encode(getattr(value, name)) for name in _fields_of(cls)}
     if isinstance(value, Mapping):
         return {key: encode(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
