@@ -19,7 +19,7 @@ import torch
 from training_code.engine.runtime import Runtime
 from training_code.gpu_check import kernels, ranks, speed
 from training_code.modded.head import CAP
-from training_code.modded.preflight import choose_attention, choose_head
+from training_code.modded.preflight import check_fp8, choose_attention, choose_head
 from training_code.ops import LOSS_CHUNK_TOKENS
 from training_code.ops.mlp import choose_mlp
 from training_code.ops.softmax import SoftCap
@@ -136,13 +136,15 @@ def _correctness(runtime: Runtime, scale: Scale, home: Path) -> Iterator[Check]:
 def _record_kernels(runtime: Runtime, scale: Scale) -> str:
     """The record tests each kernel as it chooses it, and falls back from one that is wrong."""
     recipe = ModdedRecipe().at_scale(scale)
-    (_, attention), (_, head) = choose_attention(recipe, runtime), choose_head(recipe, runtime)
+    (_, attention), (fp8, head) = choose_attention(recipe, runtime), choose_head(recipe, runtime)
     fused, choice = choose_mlp(runtime, recipe.width)
     mlp = choice.get("MLP", "plain")
     found = f"{attention}; the head in {head}; the MLP {mlp}"
     # FlashAttention 3 is an optional package, and PyTorch's own kernel stands in for it.
     if "flash attention failed" in attention or "differs" in attention or "failed" in head + mlp:
         raise MismatchError(found)
+    if fp8:  # a whole vocabulary gets other kernels from the compiler than the preflight's
+        check_fp8(recipe, runtime, recipe.padded_vocab)
     if fused:
         found += f", at {speed.mlp_gain(recipe, runtime):.2f} times the speed of the plain one"
     return found

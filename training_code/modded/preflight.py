@@ -66,9 +66,9 @@ def check_flash(recipe: ModdedRecipe, device: torch.device) -> float:
     return preflight.compare(fast, plain, preflight.BFLOAT16_TOLERANCE)
 
 
-def check_fp8(recipe: ModdedRecipe, runtime: Runtime) -> float:
+def check_fp8(recipe: ModdedRecipe, runtime: Runtime, vocab: int = 256) -> float:
     """The FP8 loss's largest error, in itself or a gradient. Raises if it is too large."""
-    rows, vocab, width, device = 64, 256, recipe.width, runtime.device
+    rows, width, device = 64, recipe.width, runtime.device
     x, weight = preflight.random_bfloat16(device, (rows, width), (vocab, width))
     weight /= width**0.5
     targets = torch.arange(2 * rows, device=device).view(rows, 2) * 7 % vocab
