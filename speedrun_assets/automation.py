@@ -21,25 +21,34 @@ _SCHEDULES = {
 
 
 def jobs(catalog: Catalog, space: Namespace) -> list[Any]:
-    return [
-        dg.define_asset_job(
-            space.name(name),
-            [*map(space.key, assets)],
-            description=JOBS[name],
-            executor_def=dg.in_process_executor,
-        )
-        for name, assets in catalog.jobs.items()
-    ]
+    return [_job(name, assets, JOBS[name], space) for name, assets in catalog.jobs.items()]
+
+
+def _job(name: str, assets: Sequence[str], description: str, space: Namespace) -> Any:
+    return dg.define_asset_job(
+        space.name(name),
+        [*map(space.key, assets)],
+        description=description,
+        executor_def=dg.in_process_executor,
+    )
 
 
 def schedules(
     catalog: Catalog, settings: Settings, assets: Sequence[dg.AssetsDefinition], space: Namespace
 ) -> list[dg.ScheduleDefinition]:
+    mistake = [MISTAKE] * bool(catalog.mistake)  # so that a tick fails, and says why
+    job = _job(
+        "scheduled_training",
+        [*catalog.trainables, *mistake],
+        "Every recipe and script. A tick takes only those that you have materialized.",
+        space,
+    )
+
     def schedule(name: str, cron: str, force: bool, description: str) -> dg.ScheduleDefinition:
         @dg.schedule(
             name=space.name(name),
             cron_schedule=os.environ.get(f"SPEEDRUN_{name.upper()}_CRON") or cron,
-            job_name=space.name("everything"),
+            job=job,
             description=f"{description} It repeats each asset as you last materialized it.",
             default_status=dg.DefaultScheduleStatus.STOPPED,
         )
@@ -49,8 +58,7 @@ def schedules(
                 for name, trainable in catalog.trainables.items()
                 if (recorded := _trained_with(trainable, settings, context.instance, space))
             }
-            names = [*(per_asset or ["tyler_step_3"] * (settings.target == "local"))]
-            names += [MISTAKE] * bool(catalog.mistake)  # so that the tick fails, and says why
+            names = [*(per_asset or ["tyler_step_3"] * (settings.target == "local")), *mistake]
             if not names:
                 return dg.SkipReason("No asset has been materialized on Modal yet.")
             # One Dagster run for all of them, so that one cap covers them.
@@ -59,6 +67,7 @@ def schedules(
                 asset_selection=keys,
                 # The UI takes none to mean "no checks", which it cannot launch.
                 asset_check_keys=[k for a in assets if a.key in keys for k in sorted(a.check_keys)],
+                tags={"assets": ", ".join(names)},  # a preview shows tags, but no selection
                 run_config={"resources": {space.name(SETTINGS): {"config": config}}},
             )
 

@@ -53,7 +53,10 @@ def checkpoint_loads(run: FinishedRun, trainable: Trainable | None, runs: Runs) 
 
 
 def matches_published(run: FinishedRun, trainable: Trainable | None, runs: Runs) -> Finding:
-    """A full-scale run on FineWeb follows the published curve, and a sprint the stored one."""
+    """A full run on FineWeb follows the published curve, and a sprint on speeches the stored one.
+
+    It is skipped for any other run, and for a changed recipe.
+    """
     assert isinstance(trainable, Experiment) and trainable.published
     job, full = run.job, run.job.scale == "full"
     if not (reference := reference_curve(job, trainable)):
@@ -74,7 +77,10 @@ def matches_published(run: FinishedRun, trainable: Trainable | None, runs: Runs)
 
 
 def no_drift(run: FinishedRun, trainable: Trainable | None, runs: Runs) -> Finding:
-    """A rerun's time is within 10%, and its loss within 0.01, of the earlier runs' median."""
+    """A rerun's time is within 10%, and its loss within 0.01, of the earlier runs' median.
+
+    It is skipped for the first run of a recipe, seed, data and hardware.
+    """
     found = drift(run, runs.finished(run.id.asset))
     if found is None:
         return Finding(None, "this is the first run of its recipe, seed, data and hardware.")

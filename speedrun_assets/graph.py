@@ -139,6 +139,6 @@ def _mistake_asset(mistake: str) -> Asset:
         name=MISTAKE,
         work=fail,
         description=f"{markup.markdown(mistake)}\n\nFix the file, then press Reload definitions.",
-        group="ERROR",
+        group="ERROR_in_speedrun_toml",
         kinds={"file"},
     )

@@ -1,6 +1,7 @@
 """The checks' findings, as Dagster takes them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from inspect import getdoc
 
 import dagster as dg
 
@@ -11,7 +12,7 @@ from speedrun_assets.checks import ADVISORY, Check, Finding
 
 def check_spec(check: Callable[..., Finding], asset: dg.AssetKey) -> dg.AssetCheckSpec:
     return dg.AssetCheckSpec(
-        check.__name__, asset=asset, description=check.__doc__, blocking=check not in ADVISORY
+        check.__name__, asset=asset, description=getdoc(check), blocking=check not in ADVISORY
     )
 
 

@@ -56,6 +56,7 @@ def comparison_asset(comparison: Comparison, catalog: Catalog) -> Asset:
         yield dg.MaterializeResult(
             metadata=typed(figures) | {"table": dg.MetadataValue.md(verdict.markdown())},
             data_version=dg.DataVersion(version),
+            tags=session.tags(series[0].job.scale),
             check_results=found,
         )
 

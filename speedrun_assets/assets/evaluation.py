@@ -34,6 +34,7 @@ def eval_asset(name: str, of: Experiment) -> Asset:
             | {"samples": dg.MetadataValue.md(samples)}
             | typed(figures),
             data_version=dg.DataVersion(short_hash(encode(answer))),
+            tags=session.tags(run.job.scale),
         )
 
     return Asset(

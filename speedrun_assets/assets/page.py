@@ -17,6 +17,10 @@ from training_code.recipes.experiment import Experiment
 from training_code.runs.results import Point
 
 _SKETCH_POINTS = 28
+_ON_MATERIALIZING = (
+    "Materializing it prepares any missing shards or pairs, so confirm if Dagster warns of them. "
+    "A finished run is reused."
+)
 _OF_THE_BEST = ("val_loss", "train_time_s", "data", "hardware", "target", "fingerprint")
 
 
@@ -24,8 +28,7 @@ def description(trainable: Trainable, space: Namespace) -> str:
     parts = [markup.markdown(trainable.description)]
     if isinstance(trainable, Experiment):
         parts += _from_parent(trainable, space) + _as_published(trainable)
-    parts.append("Materializing it prepares any data that is missing, and reuses a finished run.")
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, _ON_MATERIALIZING])
 
 
 def _from_parent(experiment: Experiment, space: Namespace) -> list[str]:
@@ -80,17 +83,21 @@ def headline(trainable: Trainable, series: Sequence[FinishedRun], runs: Runs) ->
     first = series[0]
     job, final = first.job, first.result.final
     loss = fmean(run.result.final.val_loss for run in series)
-    summary = (
-        f"**Loss {loss:.4f}** after {final.step:,} steps in {final.train_time_s:,.1f} s"
-        + (f" (the mean loss of {len(series)} seeds)" if len(series) > 1 else "")
-        + f", at {job.scale} scale on {markup.markdown(job.hardware)}"
+    figures = f"Loss {loss:.4f}" + f", the mean of {len(series)} seeds" * (len(series) > 1)
+    terms = (
+        f"{final.step:,} steps in {final.train_time_s:,.1f} s, "
+        f"at {job.scale} scale on {job.hardware}"
     )
     if changed := captions.overrides(job, trainable):
-        summary += f", with {markup.markdown(captions.assignments(changed)):.300}"
-    pages = {"curve": sketch(first.result.curve), "summary": summary}
+        terms += f", with {captions.assignments(changed):.300}"
+    pages = {"curve": sketch(first.result.curve), "summary": _led_by(figures, terms)}
     if isinstance(trainable, Experiment) and trainable.parent:
         pages["gain"] = _gain(Entry(tuple(series), trainable), trainable.parent, runs)
     return {name: dg.MetadataValue.md(page) for name, page in pages.items() if page}
+
+
+def _led_by(lead: str, text: str) -> str:
+    return f"**{markup.narrow(lead)}**  \n{markup.narrow(text)}"
 
 
 def _gain(entry: Entry, parent: Experiment, runs: Runs) -> str:
@@ -107,7 +114,8 @@ def _gain(entry: Entry, parent: Experiment, runs: Runs) -> str:
     published = _published_gain(entry.experiment)
     published = published and f" Published, at full scale: {published}."
     if not alike:
-        return f"To measure it, materialize {parent.name} alike, and then this again.{published}"
+        advice = f"Materialize {parent.name} with the same settings, and then this again."
+        return _led_by("Not measured yet", advice + published)
     newest = pool(alike[-1].job, alike[-1].result)
     before = Entry(tuple(run for run in alike if pool(run.job, run.result) == newest), parent)
     loss, seconds = entry.val_loss - before.val_loss, entry.time_s - before.time_s
@@ -115,7 +123,7 @@ def _gain(entry: Entry, parent: Experiment, runs: Runs) -> str:
     if entry.finishes and before.finishes:  # as in the race, each counts its whole schedule
         old, new = (each.latest.result.final.tokens or 1 for each in (before, entry))
         measured = _gains(old / new, before.time_s / entry.time_s)
-    return f"Over {parent.name}: **{measured}**.{published}"
+    return _led_by(measured, f"Against {parent.name}.{published}")
 
 
 def best_full_scale(pages: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -144,16 +152,16 @@ def sketch(curve: Sequence[Point]) -> str:
     ]
     low, high = min(p.val_loss for p in points), max(p.val_loss for p in points)
     path = " ".join(
-        f"{50 + 340 * p.step / (curve[-1].step or 1):.0f},"
+        f"{45 + 245 * p.step / (curve[-1].step or 1):.0f},"
         f"{95 - 85 * (p.val_loss - low) / (high - low or 1):.0f}"
         for p in points
     )
     svg = (
-        '<svg xmlns="http://www.w3.org/2000/svg" width="400" height="116" fill="#888" '
+        '<svg xmlns="http://www.w3.org/2000/svg" width="295" height="116" fill="#888" '
         'font-size="12" font-family="sans-serif">'
         f'<path d="M{path}" fill="none" stroke="#57d" stroke-width="2"/>'
-        '<path d="M50 8V99H390" fill="none" stroke="#888"/>'
+        '<path d="M45 8V99H290" fill="none" stroke="#888"/>'
         f'<text y="14">{high:.4g}</text><text y="99">{low:.4g}</text>'
-        f'<text x="390" y="113" text-anchor="end">step {curve[-1].step:,}</text></svg>'
+        f'<text x="290" y="113" text-anchor="end">step {curve[-1].step:,}</text></svg>'
     )
     return f"![loss](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})"

@@ -54,6 +54,7 @@ def search_asset(search: Search) -> Asset:
             metadata={key: dg.MetadataValue.md(page) for key, page in pages.items()}
             | typed({key: value for key, value in figures.items() if key not in pages}),
             data_version=dg.DataVersion(short_hash([str(run.id) for run in shown])),
+            tags=session.tags(session.selection.settings_for(name).chosen_scale),
             check_results=found,
         )
 

@@ -129,6 +129,9 @@ class AssetSession(Reporter):
         left = [name for name in names if self.space.key(name).to_python_identifier() not in ended]
         return self.selection if left == names else replace(self.selection, names=left)
 
+    def tags(self, scale: str) -> dict[str, str]:
+        return {"scale": scale, "target": self.runner.settings.target}
+
     def departure(self, run: FinishedRun) -> dict[str, Any]:
         """For the page of what was made from `run`, if its asset shows another."""
         shown = self.selection.shown(run.id.asset)
@@ -139,7 +142,7 @@ class AssetSession(Reporter):
             f"{shown.target} target, which these settings do not reach."
         )
         self.say(warning, warning=True)
-        return {"warning": warning}
+        return {"warning": dg.MetadataValue.md(markup.narrow(warning))}
 
     def train(self, name: str) -> tuple[list[Plan], list[FinishedRun]]:
         plans = self.see_through(name)

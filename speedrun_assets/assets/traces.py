@@ -23,6 +23,7 @@ def traces_asset(name: str, of: Experiment) -> Asset:
         yield dg.MaterializeResult(
             metadata=session.departure(run) | _analyze(name, of, run, session, again=again),
             data_version=dg.DataVersion(short_hash(run.id.name)),
+            tags=session.tags(run.job.scale),
         )
 
     return Asset(
@@ -52,7 +53,7 @@ def record_alongside(
     else:
         key = session.space.key(name)
         if figures_of(latest(session.context.instance, key)).get("run") != str(run.id):
-            yield dg.AssetMaterialization(key, metadata=metadata)
+            yield dg.AssetMaterialization(key, metadata=metadata, tags=session.tags(run.job.scale))
 
 
 def _analyze(

@@ -69,7 +69,7 @@ def _result(
     return dg.MaterializeResult(
         metadata=metadata | to_repeat | done.metadata,
         data_version=dg.DataVersion(short_hash([plan.decision.run.name for plan in done.plans])),
-        tags={"scale": settings.chosen_scale, "target": settings.target},
+        tags=session.tags(settings.chosen_scale),
         check_results=found,
     )
 

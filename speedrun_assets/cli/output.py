@@ -8,7 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from speedrun_assets.reports.markup import plain
+from speedrun_assets.reports.markup import plain, text_table
+
+_MOST_FOLDED_ROWS = 200
 
 # Nothing that these print is read as markup.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -24,14 +26,17 @@ def print_text(text: str) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [["" if cell is None else cell for cell in row] for row in rows]
+    # A pipe has no width to respect, and folding takes a millisecond a row.
+    if not out.is_terminal or len(cells) > _MOST_FOLDED_ROWS:
+        print(text_table(headers, cells), flush=True)
+        return
     table = Table(box=None, pad_edge=False)
     for header in headers:
         table.add_column(Text(plain(header)), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text("" if cell is None else plain(cell)) for cell in row))
-    # A pipe has no width to respect, and folded cells would only trip `grep`.
-    wide = Console(width=10_000, markup=False, highlight=False)
-    (out if out.is_terminal else wide).print(table, soft_wrap=False)
+    for row in cells:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    out.print(table, soft_wrap=False)
 
 
 def say(message: str, *, warning: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -38,6 +39,11 @@ def shortened(text: str, chars: int) -> str:
 def markdown(text: object) -> str:
     """On one line, with nothing that Markdown would act on."""
     return _MARKDOWN.sub(r"\\\g<0>", " ".join(plain(text).split()))
+
+
+def narrow(text: str) -> str:
+    """As Markdown for an asset's page, which shows 35 characters of a line on a laptop."""
+    return "  \n".join(map(markdown, textwrap.wrap(text, 35, break_on_hyphens=False)))
 
 
 def markdown_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -104,7 +104,7 @@ def test_a_damaged_trace_fails_its_own_asset_by_name(home):
     assert metadata(home, "tyler_step_3_traces") is None
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_everything_materializes_at_smoke_scale(home, tmp_path):
     rows = tmp_path / "hellaswag.jsonl"
     row = {"activity_label": "Tea", "ctx": "She pours", "endings": list("abcd"), "label": 1}
@@ -116,7 +116,7 @@ def test_everything_materializes_at_smoke_scale(home, tmp_path):
 
     assert outcome.code == 0, outcome.err[-5000:]
     assert [name for name in Catalog.load(home).names if not metadata(home, name)] == []
-    assert metadata(home, "leaderboard")["entries"].value == 7
+    assert metadata(home, "leaderboard")["entries"].value == len(Catalog.load(home).evals)
     assert metadata(home, "modded_nanogpt_eval")["hellaswag_rows"].value == 1
     assert "accuracy" in " ".join(metadata(home, "ddp_basic"))
     assert "did not pass" not in outcome.err

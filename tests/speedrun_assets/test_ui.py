@@ -1,3 +1,5 @@
+"""A new user's first minutes, in a browser on a laptop's screen."""
+
 import time
 
 import pytest
@@ -6,15 +8,7 @@ from tests.support.cli import invoke
 from tests.support.launches import eventually
 from tests.support.ui import browser_page, dagster_dev, graphql
 
-pytestmark = [pytest.mark.soak, pytest.mark.xdist_group("dagster dev")]
-
-
-@pytest.fixture(scope="module")
-def ui(tmp_path_factory):
-    home = tmp_path_factory.mktemp("ui") / "home"
-    assert invoke("data", home=home).code == 0
-    with dagster_dev(home, SPEEDRUN_NIGHTLY_CRON="* * * * *") as url:
-        yield url
+pytestmark = pytest.mark.soak
 
 
 def runs(url):
@@ -31,40 +25,40 @@ def runs(url):
     return found
 
 
-def test_it_shows_the_runs_made_from_the_command_line(ui):
-    assert ("SUCCESS", ["fineweb_shards"], None) in runs(ui)
+def press(page, button):
+    page.get_by_role("button", name=button).first.click()
 
 
-def test_a_person_sees_the_lineage_materializes_and_finds_the_loss_and_the_plot(ui):
-    with browser_page() as page:
-        page.goto(f"{ui}/assets/tyler_step_3?view=lineage&lineageScope=neighbors")
-        for name in ("fineweb_shards", "tyler_step_3_traces"):
-            page.get_by_text(name, exact=True).first.wait_for()
+def test_the_first_run_and_a_previewed_tick(home):
+    assert invoke("run", "sentence_pairs", home=home).code == 0
+    with browser_page() as page, dagster_dev(home) as url:
+        assert runs(url) == [("SUCCESS", ["sentence_pairs"], None)]  # from the command line
 
-        page.goto(f"{ui}/assets/tyler_step_3")
-        page.get_by_role("button", name="Materialize").first.click()
-        eventually(lambda: ("SUCCESS", ["tyler_step_3"], None) in runs(ui))
+        page.goto(f"{url}/assets/tyler_step_3")
+        page.get_by_role("link", name="tyler_step_2").wait_for()
+        press(page, "Materialize")
+        press(page, "Confirm")  # that the shards are missing
+        eventually(lambda: ("SUCCESS", ["tyler_step_3"], None) in runs(url))
 
-        page.goto(f"{ui}/assets/tyler_step_3?view=events")
+        page.reload()
+        curve = page.get_by_alt_text("loss", exact=True)
+        assert curve.evaluate("img => img.decode().then(() => img.naturalWidth)") > 200
+        box, beside = curve.bounding_box(), page.get_by_text("Definition", exact=True)
+        assert box["x"] + box["width"] < beside.bounding_box()["x"] - 60
+        assert 9 < float(page.get_by_text("Loss 10.").inner_text().split()[-1]) < 11
 
-        def entry(name):
-            return page.get_by_role("row").filter(has=page.get_by_text(name, exact=True)).last
+        page.get_by_role("tab", name="Checks").click()
+        page.get_by_text("Skipped").first.wait_for()
+        statuses = [page.get_by_text(s, exact=True).count() for s in ("Succeeded", "Skipped")]
+        assert statuses == [2, 2]
 
-        assert 9 < float(entry("val_loss").inner_text().split()[-1]) < 11
-        entry("plot").get_by_text("Show Markdown").click()
-        assert (
-            page.get_by_alt_text("loss by step").evaluate(
-                "img => img.decode().then(() => img.naturalWidth)"
-            )
-            > 500
-        )
-
-
-def test_a_tick_launches_a_run_that_succeeds_and_the_leaderboard_follows(ui):
-    selector = (
-        '{repositoryName: "__repository__", repositoryLocationName: "speedrun_assets", '
-        'scheduleName: "nightly"}'
-    )
-    graphql(ui, f"mutation {{ startSchedule(scheduleSelector: {selector}) {{ __typename }} }}")
-    eventually(lambda: ("SUCCESS", ["tyler_step_3"], "nightly") in runs(ui))
-    eventually(lambda: ("SUCCESS", ["leaderboard"], "refresh_leaderboard") in runs(ui))
+        page.goto(f"{url}/locations/speedrun_assets/schedules/nightly")
+        press(page, "Preview tick result")
+        press(page, "Continue")
+        page.get_by_role("dialog").get_by_role("row").get_by_role("button").click()
+        page.get_by_text("assets: tyler_step_3").wait_for()
+        press(page, "OK")
+        press(page, "Launch all")
+        eventually(lambda: ("SUCCESS", ["tyler_step_3"], "nightly") in runs(url))
+        page.close()
+        eventually(lambda: ("SUCCESS", ["leaderboard"], "refresh_leaderboard") in runs(url))

@@ -68,7 +68,7 @@ def browser_page():
         browser = playwright.chromium.launch(
             executable_path=chromium, args=[only_loopback, "--disable-gpu", "--disable-quic"]
         )
-        page = browser.new_page(viewport={"width": 1500, "height": 950})
+        page = browser.new_page(viewport={"width": 1280, "height": 800})
         page.set_default_timeout(240_000)
         yield page
         browser.close()
