@@ -30,8 +30,8 @@ def test_data_says_what_it_read_and_what_validates(home, tmp_path):
         rows = ({"id": n, "story": f"The {name} story {n}. " * 20} for n in range(count))
         (tmp_path / "stories" / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
-    said = invoke("data", "--data", "stories", home=home).out
-    line = invoke("data", "--data", "stories", "--json", home=home).json
+    command = ("data", "--data", "stories", "--text-column", "story")
+    said, line = invoke(*command, home=home).out, invoke(*command, "--json", home=home).json
 
     assert all(fact in said for fact in ("'story'", "50 documents", "validation.jsonl"))
     keys = ("text_fields", "documents", "val_documents", "val_files")
