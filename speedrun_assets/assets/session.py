@@ -98,6 +98,12 @@ class AssetSession(Reporter):
             self.awaiting_corpus
         )
 
+    @property
+    def is_terminated(self) -> bool:
+        """Terminate in the UI and a signal raise the same exception. Only the status tells."""
+        dagster_run = self.context.instance.get_run_by_id(self.context.run.run_id)
+        return dagster_run is not None and dagster_run.status.value.startswith("CANCEL")
+
     def select(self, asset: str, inputs: Mapping[str, Any]) -> bool:
         """Takes in a step's inputs. True if the selection is new, or has grown."""
         is_new, self._is_new, waiting = self._is_new, False, self.awaiting_corpus
@@ -210,10 +216,7 @@ class AssetSession(Reporter):
             log(plain(describe(event)))
 
     def wants_to_cancel(self, run: RunId, usd_per_hour: float) -> bool:
-        # Terminate in the UI and a signal raise the same exception. Only the status tells.
-        dagster_run = self.context.instance.get_run_by_id(self.context.run.run_id)
-        terminated = dagster_run is not None and dagster_run.status.value.startswith("CANCEL")
-        return terminated or self.display.wants_to_cancel(run, usd_per_hour)
+        return self.is_terminated or self.display.wants_to_cancel(run, usd_per_hour)
 
     def _log_now_and_then(self, message: str) -> None:
         if time.monotonic() - self._logged_at > _LOG_INTERVAL_S:

@@ -1,5 +1,6 @@
 """What every asset does around its own work, as a step of a Dagster run."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -70,6 +71,8 @@ def _readable_failure(asset: Asset, session: AssetSession) -> Iterator[None]:
             session.display.failure(asset.name, explain(error))
         raise _failure(error) from None
     except dg.DagsterExecutionInterruptedError:
+        if session.is_terminated:  # so this process is Dagster's worker, and about to end
+            sys.tracebacklimit = 0  # or two stack traces would bury what to do next
         raise Stopped(session.last_warning or "Stopped. Materialize it again to go on.") from None
 
 
