@@ -80,10 +80,11 @@ def in_folder(paths: Iterable[P], folder: P, name: str) -> tuple[list[P], tuple[
         if _ARCHIVE.fullmatch(unpacked_name(path.name)):
             raise SpeedrunError(f"{name} holds its data in the archive {path.name}. Unpack it.")
     suffixes = Counter(p.suffix for p in visible if not _ABOUT_THE_DATA.fullmatch(p.name))
-    pattern = f"{name}/**/*{max(suffixes, key=suffixes.__getitem__)}" if suffixes else ""
+    remedy = "Add some"
+    for suffix, _ in suffixes.most_common(1):
+        remedy = f"Convert its files or, if they are plain text, use a glob: '{name}/**/*{suffix}'"
     raise SpeedrunError(
-        f"{name} holds no text, JSON, CSV, TSV, parquet, Arrow or token files. "
-        + (f"To read other files as text, use a glob: '{pattern}'." if pattern else "Add some.")
+        f"{name} holds no text, JSON, CSV, TSV, parquet, Arrow or token files. {remedy}."
     )
 
 

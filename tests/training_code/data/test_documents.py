@@ -89,14 +89,17 @@ LINKS = [{"text": "see also", "href": "a"}]
     [
         ("a.jsonl", lines(*[{"article": "A b", "links": LINKS}] * 2), "article", ["A b"] * 2),
         ("a.json", lines({"article": "A longer one", "links": LINKS}), "article", ["A longer one"]),
+        ("a.jsonl", lines(*[{"story": "A b" * 9, "items": LINKS}] * 2), "story", ["A b" * 9] * 2),
+        ("a.jsonl", lines(*[{"story": "日本語", "links": LINKS}] * 2), "story", ["日本語"] * 2),
         ("a.json", lines({"stories": [{"story": "A"}]}), "story", ["A"]),
+        ("a.json", pd.DataFrame({"id": [7, 8], "story": [*"AB"]}).to_json(), "story", ["A", "B"]),
         ("a.jsonl", lines({"turns": TURNS[:1]}), "turns", ["user: Hi"]),
         ("a.csv", "id,Full Story\n1,A\n", "Full Story", ["A"]),
         ("a.csv", "messages\n[{}]\n", "messages", ["[{}]"]),
         ("a.csv", "body,content\nA,B\n", "body", ["A"]),
         ("a.parquet", parquet({"id": 1, "story": "A"}), "story", ["A"]),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_record_is_refused_with_its_fields_and_the_option_that_reads_it(
     folder, name, content, field, expected
@@ -149,6 +152,12 @@ def test_a_table_in_one_object_is_never_held_whole(folder, monkeypatch, table):
 def test_columns_that_do_not_line_up_are_refused(folder, other):
     with pytest.raises(SpeedrunError, match="do not have the same rows"):
         read(folder, "a.json", lines({"a": {"0": "A", "1": "C"}, "b": other}), "a", "b")
+
+
+@pytest.mark.parametrize("records", [MANY, RECORDS], ids=["strings", "records"])
+def test_pages_of_records_are_read_whatever_their_status_says(folder, records):
+    page = {"status": "All OK", "results": records}
+    assert read(folder, "a.jsonl", lines(page, page)) == MANY * 2
 
 
 def test_records_under_two_keys_are_refused(folder):

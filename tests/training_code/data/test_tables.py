@@ -197,7 +197,7 @@ BROKEN = {
     "cut.parquet": (SAVED["plain.parquet"][:-30], "not a whole parquet file"),
     "number.parquet": (parquet({"text": [7]}), "row 1: its text is 7"),
     "no-column.parquet": (parquet({"words": ["a"]}), "no column is called 'text'.*words"),
-    "book.xlsx": (b"PK\3\4....", "zip archive or a workbook"),
+    "book.xlsx": (b"PK\3\4....", "If it is a workbook"),
     "empty.jsonl": ("", "holds no text"),
     "header-only.csv": ("id,text\n", "holds no text"),
 }

@@ -16,11 +16,12 @@ _READABLE = {
     b"\xff\xff\xff\xff": "arrow",
 }
 _UNPACK = "and name the folder that it gives"
+_ZIPPED_DOCUMENT = "If it is a workbook, an e-book or a Word document, save it as text or CSV"
 _UNREADABLE = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull` beside it",
     rb"[./]*(git/)?annex/objects/": "a git-annex pointer. Run `git annex get` beside it",
     rb"(?s).{257}ustar(  )?\0": f"a tar archive. Unpack it with `tar -xf`, {_UNPACK}",
-    rb"PK\x03\x04": f"a zip archive or a workbook. Save it as CSV, or unpack it {_UNPACK}",
+    rb"PK\x03\x04": f"a zip archive. Unpack it, {_UNPACK}. {_ZIPPED_DOCUMENT}",
     rb"7z\xbc\xaf|Rar!\x1a": f"an archive. Unpack it, {_UNPACK}",
     rb"%PDF-\d": "a PDF. Save its text, for instance with `pdftotext`",
     rb"\xd0\xcf\x11\xe0": "an Office document. Save it as text or CSV",

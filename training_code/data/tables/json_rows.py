@@ -76,7 +76,9 @@ def _table(file: TextFile, columns: Columns) -> Values | None:
             )
         if (key := _wrapped(outline, columns, alone=True)) is not None:
             return _under(file, key)
-    by_id = all(isinstance(value, Object) for value in outline.values())
+        by_id = all(isinstance(value, Object) for value in outline.values())
+        if by_id and _has_row_labels(outline):
+            columns.find(tuple(outline))  # refuses it by its columns, and not by these labels
     return _items(Scanner(file)) if by_id or all(map(str.isdigit, outline)) else None
 
 
@@ -86,14 +88,13 @@ def _wrapped(record: Object, columns: Columns, alone: bool) -> str | None:
     Beside prose of the object's own, a list is rather of its links or its tags.
     """
     lists = {key: value for key, value in record.items() if value and isinstance(value, list)}
-    if named := [key for key in lists if key in _WRAPPERS]:
-        keys = named
-    else:
-        keys = [key for key in lists if _are_records(lists[key])]
-        prose = max((len(text) for text in _strings([record]) if " " in text), default=0)
-        longest = max((len(text) for key in keys for text in _strings(lists[key])), default=0)
-        if prose > (longest if alone else 0):
-            return None
+    named = [key for key in lists if key in _WRAPPERS]
+    keys = named or [key for key in lists if _are_records(lists[key])]
+    prose = max((len(t) for t in _strings([record]) if " " in t or not t.isascii()), default=0)
+    longest = max((len(text) for key in keys for text in _strings(lists[key])), default=0)
+    # A telling name, or being the whole file, speaks for the list. Both together settle it.
+    if not (named and alone) and prose > (longest if named or alone else 0):
+        return None
     if len(keys) > 1:
         keys = [k for k in keys if isinstance(lists[k][0], Object) and columns.are_in(lists[k][0])]
     if len(keys) > 1:
@@ -104,8 +105,13 @@ def _wrapped(record: Object, columns: Columns, alone: bool) -> str | None:
 
 
 def _strings(records: list[Any]) -> Iterator[str]:
-    values = (value for item in records if isinstance(item, Object) for value in item.values())
+    values = (v for item in records for v in (item.values() if isinstance(item, dict) else [item]))
     return (value for value in values if isinstance(value, str))
+
+
+def _has_row_labels(table: Object) -> bool:
+    """As pandas writes by default: each column an object, by row number."""
+    return all(label.isdigit() for column in table.values() for label in column)
 
 
 def _are_records(value: Any) -> bool:

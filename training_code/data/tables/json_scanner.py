@@ -81,12 +81,13 @@ class Scanner:
                 raise self.error(_TOO_DEEP) from None
             except ValueError:
                 raise self.error("a number is too long. Quote it.") from None
-            cut_number = isinstance(value, int | float) and end >= len(self._window) - len("e-")
+            cut_number = end >= len(self._window) - len("e-") and isinstance(value, int | float)
             if cut_number and self._widen():
                 continue
             if end - self._at > limits.RECORD_CHARS:
                 raise self.error(limits.too_long())
-            if _depth(value) > limits.NESTING:
+            text = self._window[self._at : end]  # counting is far quicker than walking the value
+            if text.count("[") + text.count("{") > limits.NESTING and _is_too_deep(value):
                 raise self.error(_TOO_DEEP)
             self._advance(end)
             return value
@@ -114,12 +115,12 @@ class Scanner:
         return broken(self._file, self.line, cause)
 
 
-def _depth(value: Any) -> int:
+def _is_too_deep(value: Any) -> bool:
     depth, level = 0, [value]
     while level := [item for item in level if isinstance(item, list | dict)]:
         depth += 1
         level = [v for item in level for v in (item.values() if isinstance(item, dict) else item)]
-    return depth
+    return depth > limits.NESTING
 
 
 def _invalid(cause: str, line: int) -> str:

@@ -3,14 +3,12 @@
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from training_code.errors import SpeedrunError
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(NamedTuple):
     values: dict[str, Any]
     """By wanted name: text from CSV and TSV, typed values from JSON and parquet."""
     file: str

@@ -320,7 +320,7 @@ def _notes(source: Source, receipts: Sequence[ShardReceipt], need: Need) -> Iter
     if kept := sum(receipt.repeats for receipt in receipts if not receipt.dropped):
         yield (
             f"Training has {counted(kept, 'document')} that validation has too, which flatters the "
-            "loss. Text in files named train and validation is kept apart."
+            "loss. To keep them apart, put the text in files named train and validation."
         )
     if format_of(source.paths[0]) in TOKEN_FORMATS:
         yield "These files do not name their tokenizer. Their ids are taken to be GPT-2's."
