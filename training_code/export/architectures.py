@@ -33,16 +33,17 @@ def convert(recipe: GPTRecipe, weights: Weights) -> Model:
 def _gpt2(recipe: LadderRecipe, weights: Weights) -> Model:
     """A LayerNorm is an RMS norm wherever the mean is zero.
 
-    So the stream gets one idle head's width of zeros, and is reflected to put the direction of
-    the mean among them.
+    So the stream gets one more channel, and is reflected to put the direction of the mean there.
+    Zeros fill that channel up to an idle head. Reflecting them too would give many equal terms,
+    whose rounding errors add up in float32.
     """
     width, idle = recipe.width, recipe.width // recipe.heads
     wide = width + idle
-    mirror = np.eye(wide)[-1] - wide**-0.5
-    basis = (np.eye(wide) - 2 * np.outer(mirror, mirror) / (mirror @ mirror))[:width]
+    mirror = np.eye(width + 1)[-1] - (width + 1) ** -0.5
+    basis = (np.eye(width + 1) - 2 * np.outer(mirror, mirror) / (mirror @ mirror))[:width]
 
     def in_stream(rows: NDArray[Any], spare: int = 0) -> NDArray[Any]:
-        return np.pad(rows @ basis, ((0, spare), (0, 0)))
+        return np.pad(rows @ basis, ((0, spare), (0, idle - 1)))
 
     gain = np.full(wide, math.sqrt(width / wide))
     modules = {"ln_f": gain}

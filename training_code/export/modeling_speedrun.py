@@ -34,7 +34,7 @@ class SpeedrunConfig(PretrainedConfig):
     logit_cap: float | None = None
     algebraic_cap: bool = False  # u/√(1 + u²) in place of tanh
     window: int | None = None  # a token sees this far back, and only within its document
-    document_token_id: int = 50256  # opens a document
+    document_token_id: int = 0  # opens a document, for the window
 
 
 class Attention(nn.Module):

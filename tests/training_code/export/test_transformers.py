@@ -77,6 +77,8 @@ def test_logits_and_greedy_text_are_ours(tmp_path, asset, scale, changes, archit
     assert type(model).__name__ == architecture
 
     eot = ours.tokenizer.eot_token
+    ids = [id for name, id in model.config.to_dict().items() if name.endswith("_token_id")]
+    assert max(filter(None, ids)) <= eot  # or transformers warns at every load
     tokens = torch.randint(eot, (1, min(ours.context, 2304)))
     tokens[:, [0, 9]] = eot
     with torch.no_grad():
@@ -86,6 +88,13 @@ def test_logits_and_greedy_text_are_ours(tmp_path, asset, scale, changes, archit
     batch = tokenizer(prompts, return_tensors="pt", padding=True)
     texts = tokenizer.batch_decode(model.generate(**batch, max_new_tokens=9), True)
     assert texts == [ours.generate(prompt, temperature=0, max_tokens=9) for prompt in prompts]
+
+
+def test_gpt2s_idle_channels_are_zero(tmp_path):
+    """Equal terms in their place moved a trained model's logits by 1e-4, and no random one's."""
+    width = exported(tmp_path, "tyler_step_1", "sprint", {}).network.embed.size(1)
+    idle = load(tmp_path)[1].lm_head.weight[:, width + 1 :]
+    assert idle.numel() and not idle.any()
 
 
 def test_the_cache_remembers_documents_and_the_model_can_be_trained(tmp_path):
