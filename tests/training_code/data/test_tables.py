@@ -181,7 +181,7 @@ BROKEN = {
     "text-in-a-row.csv": (",kind,words\n0,text,hello\n", "line 1: no column is called 'text'"),
     "rivals.csv": ("body,content\na,b\n", "line 1: both 'body' and 'content'"),
     "wide.csv": ('id,text\n1,"a\nb"\n2,c, d\n', "line 4: it has 3 fields, and the header has 2"),
-    "narrow.tsv": ("id\ttext\n1\ta\n2\n", "line 3: it has 1 fields"),
+    "narrow.tsv": ("id\ttext\n1\ta\n2\n", "line 3: it has 1 field,"),
     "unclosed.csv": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: a quote is never closed"),
     "stray.csv": ('id,text\n1,"a" b\n', "line 2: text follows a closing quote"),
     "cut.tsv": ('id\ttext\n1\t"a ""b"""\n2\t"c', "line 3: a quote is never closed"),

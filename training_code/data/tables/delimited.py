@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from training_code.data.spec import counted
 from training_code.data.tables import limits
 from training_code.data.tables.rows import Columns, Found, MissingColumnError, Row, broken
 from training_code.data.tables.text import TextFile
@@ -43,7 +44,7 @@ def read(file: TextFile, columns: Columns) -> Iterator[Row]:
         layout = dataclasses.replace(layout, bare=_has_bare_quotes(file, layout))
     for line, fields, _ in _records(file, layout):
         if not _fits(fields, layout):
-            cause = f"it has {len(fields)} fields, and the header has {layout.width}"
+            cause = f"it has {counted(len(fields), 'field')}, and the header has {layout.width}"
             remedy = "Fix the row, and quote any text that holds the separator or a line break."
             raise broken(file, line, f"{cause}. {remedy}")
         yield layout.found.row(fields, file, line)

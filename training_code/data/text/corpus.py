@@ -191,10 +191,10 @@ class _Tokenizing:
         with contextlib.closing(TokenStream(inputs, start, min(usable_cores(), 32))) as stream:
             if not stream.has_more():
                 first = f" in {self._source.paths[start.file].name}" * bool(self._source.val_files)
+                empty = stream.position.empty_documents
+                only = f", only {counted(empty, 'empty document')}" * bool(empty)
                 raise SpeedrunError(
-                    f"{self._source.name} holds no text{first}: "
-                    f"{counted(stream.position.empty_documents, 'empty document')} and no others. "
-                    "Choose other data."
+                    f"{self._source.name} holds no text{first}{only}. Choose other data."
                 )
             yield stream
 
