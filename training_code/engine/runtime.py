@@ -136,14 +136,14 @@ def _compile_something(device: torch.device) -> None:
 
     Other ranks and jobs are reading the caches, so nothing is deleted. They find the same spares.
     """
-    probe = torch.compile(lambda x: x + 1, fullgraph=True)
+    zeros = torch.zeros(64, device=device)
     try:
-        probe(torch.zeros(64, device=device))
+        torch.compile(lambda x: x + 1, fullgraph=True)(zeros)
     except Exception:
         for variable in os.environ.keys() & _CACHES:
             os.environ[variable] += "/spare"
-        torch.compiler.reset()
-        probe(torch.zeros(64, device=device))
+        # Another kernel, since the compiler remembers where the first one's files were.
+        torch.compile(lambda x: x + 2, fullgraph=True)(zeros)
 
 
 def _on_all_ranks(holds: bool, device: torch.device) -> bool:

@@ -8,8 +8,10 @@ import pytest
 from modal_resources.identity import RunKey
 from modal_resources.planning.request import resolve
 from speedrun_assets.catalog import Catalog
+from tests.support.cli import invoke
 from tests.support.homes import finished, open_runner, request_for
 from tests.support.language_jobs import write_shards
+from tests.support.modal_server import modal_cloud  # noqa: F401
 from training_code.errors import SpeedrunError
 from training_code.runs import layout
 from training_code.runs.jobs import Origin
@@ -131,3 +133,20 @@ def test_a_recipes_own_data_is_found_beside_the_file_and_is_inherited(home):
 def test_a_table_that_cannot_work_is_refused(home, line, said):
     with pytest.raises(SpeedrunError, match=said):
         catalog_of(home, f"[recipes.a]\nparent = 'tyler_step_3'\n{line}")
+
+
+@pytest.mark.soak
+def test_weights_travel_to_modal_and_back(home, modal_cloud):  # noqa: F811
+    def run(asset, *flags):
+        return invoke("run", asset, "--json", *flags, home=home).json
+
+    (home.parent / "speedrun.toml").write_text(
+        "[recipes.there]\nparent = 'tyler_step_3'\ninit_from = 'tyler_step_3'\n"
+        "[recipes.back]\nparent = 'tyler_step_3'\ninit_from = 'there'"
+    )
+    here = run("tyler_step_3", "--set", "width=8")
+    there = run("there", "--target", "modal", "--gpu", "L4")
+    back = run("back")
+    for parent, child in ((here, there), (there, back)):
+        assert child["started_from"] == f"{parent['asset']}/{parent['fingerprint']}"
+        assert child["initial_val_loss"] == pytest.approx(parent["val_loss"], abs=1e-5)

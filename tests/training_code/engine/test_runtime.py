@@ -68,7 +68,6 @@ def test_a_damaged_cache_is_passed_over_for_a_spare_one(tmp_path, monkeypatch):
     for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         monkeypatch.setenv(variable, str(tmp_path))
     monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)
-    monkeypatch.setattr(torch.compiler, "reset", lambda: None)
     found = Runtime.detect(toy(3, compile=True, precision="float32"), META)
     assert found.compiled and not found.fallbacks
 
