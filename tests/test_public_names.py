@@ -16,12 +16,14 @@ from training_code.recipes import EXPERIMENTS
 LANGUAGE_MODELS = [*(f"tyler_step_{n}" for n in range(1, 7)), "modded_nanogpt"]
 RUN_FLAGS = """--target --scale --data --pairs --shard-tokens --set --seed --runs --notes --gpu
     --procs --nodes --launcher --ray-dashboard --dockerfile --max-cost --prices --timeout
-    --checkpoint-every --resume --force --profiler --hellaswag --hellaswag-rows --json"""
+    --checkpoint-every --resume --force --profiler --hellaswag --hellaswag-rows --json
+    --text-column --encoding --monthly-budget"""
 FLAGS = {
     "run": RUN_FLAGS,
     "plan": RUN_FLAGS,
     "race": RUN_FLAGS,
-    "data": "--data --num-chunks --shard-tokens --scale --target --json",
+    "data": "--data --text-column --encoding --num-chunks --shard-tokens --scale --target --json",
+    "get": "--to --target --json",
     "ls": "--target --json",
     "attach": "--target",
     "cancel": "--target --json",
@@ -31,20 +33,23 @@ FLAGS = {
     "doctor": "--gpu --json",
     "ui": "--port",
     "traces ls": "--target --json",
-    "traces get": "--target",
+    "traces get": "--all --target",
     "traces show": "--target --json",
     "traces open": "--target",
 }
 CONFIG = """target scale data pairs home overrides seed runs notes shard_tokens num_chunks gpu procs
     nodes launcher ray_dashboard dockerfile max_cost_usd prices timeout_s max_cloud_jobs
-    checkpoint_every resume force profiler hellaswag hellaswag_rows"""
+    checkpoint_every resume force profiler hellaswag hellaswag_rows text_column encoding
+    monthly_budget_usd"""
 KEYS = {
     "run tyler_step_3": """asset fingerprint take run_dir checkpoint reused resumed_from_step steps
         tokens epochs initial_val_loss val_loss train_time_s tokens_per_s mfu peak_memory_mib
         estimated_cost_usd target_step target_time_s record_eligible scale data seed hardware notes
         weights_sha256 target_loss val_bpb changes checks""",
     "plan tyler_step_3": """asset action steps tokens train_shards epochs grad_accum
-        estimated_cost_usd fingerprint from_step peak_memory_gib estimated_time_s estimate_basis""",
+        estimated_cost_usd fingerprint from_step peak_memory_gib estimated_time_s estimate_basis
+        val_tokens val_tokens_asked month_left_usd""",
+    "get tyler_step_3": "asset fingerprint val_loss target dir",
     "ls": "asset fingerprint run_dir status val_loss",
     "prune --dry-run": "path bytes reason",
     "data --data words.txt": "dir tokens shards",

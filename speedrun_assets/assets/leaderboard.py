@@ -18,6 +18,9 @@ from training_code.errors import SpeedrunError
 from training_code.runs.files import publish, short_hash
 from training_code.runs.jobs import Job
 
+_DIALOG_CHARS = 1001
+"""Dagster shows shorter Markdown in place, in a column too narrow for a table."""
+
 
 def leaderboard_asset(catalog: Catalog) -> Asset:
     trained = [t.name for t in catalog.trainables.values() if has_loss(t) and data_of(t) == SHARDS]
@@ -36,10 +39,11 @@ def leaderboard_asset(catalog: Catalog) -> Asset:
             f"### {markup.markdown(group.title)}\n\n{markup.markdown_image(png, 'losses')}"
             for group, png in zip(groups, pngs, strict=True)
         ]
+        table = leaderboard_page.as_markdown(groups).ljust(_DIALOG_CHARS if groups else 0)
         yield dg.MaterializeResult(
             metadata=typed(figures)
             | {
-                "table": dg.MetadataValue.md(leaderboard_page.as_markdown(groups)),
+                "table": dg.MetadataValue.md(table),
                 "plots": dg.MetadataValue.md("\n\n".join(images) or leaderboard_page.EMPTY),
             },
             data_version=dg.DataVersion(short_hash(sorted(str(run.id) for run in runs))),

@@ -17,18 +17,15 @@ from training_code.recipes.experiment import Experiment
 from training_code.runs.results import Point
 
 _SKETCH_POINTS = 28
-_ON_MATERIALIZING = (
-    "Materializing it prepares any missing shards or pairs, so confirm if Dagster warns of them. "
-    "A finished run is reused."
-)
+_ON_MATERIALIZING = "Materializing it prepares missing shards or pairs, and reuses a finished run."
 _OF_THE_BEST = ("val_loss", "train_time_s", "data", "hardware", "target", "fingerprint")
 
 
 def description(trainable: Trainable, space: Namespace) -> str:
-    parts = [markup.markdown(trainable.description)]
+    parts = [markup.markdown(trainable.description), _ON_MATERIALIZING]
     if isinstance(trainable, Experiment):
         parts += _from_parent(trainable, space) + _as_published(trainable)
-    return "\n\n".join([*parts, _ON_MATERIALIZING])
+    return "\n\n".join(parts)
 
 
 def _from_parent(experiment: Experiment, space: Namespace) -> list[str]:
@@ -92,7 +89,7 @@ def headline(trainable: Trainable, series: Sequence[FinishedRun], runs: Runs) ->
         terms += f", with {captions.assignments(changed):.300}"
     pages = {"curve": sketch(first.result.curve), "summary": _led_by(figures, terms)}
     if isinstance(trainable, Experiment) and trainable.parent:
-        pages["gain"] = _gain(Entry(tuple(series), trainable), trainable.parent, runs)
+        pages |= _gain(Entry(tuple(series), trainable), trainable.parent, runs)
     return {name: dg.MetadataValue.md(page) for name, page in pages.items() if page}
 
 
@@ -100,7 +97,7 @@ def _led_by(lead: str, text: str) -> str:
     return f"**{markup.narrow(lead)}**  \n{markup.narrow(text)}"
 
 
-def _gain(entry: Entry, parent: Experiment, runs: Runs) -> str:
+def _gain(entry: Entry, parent: Experiment, runs: Runs) -> dict[str, str]:
     """Over the parent's latest runs with the same overrides, under the same conditions."""
     ours = entry.latest
     alike = [
@@ -115,7 +112,7 @@ def _gain(entry: Entry, parent: Experiment, runs: Runs) -> str:
     published = published and f" Published, at full scale: {published}."
     if not alike:
         advice = f"Materialize {parent.name} with the same settings, and then this again."
-        return _led_by("Not measured yet", advice + published)
+        return {"gain_to_measure": markup.narrow(advice + published)}
     newest = pool(alike[-1].job, alike[-1].result)
     before = Entry(tuple(run for run in alike if pool(run.job, run.result) == newest), parent)
     loss, seconds = entry.val_loss - before.val_loss, entry.time_s - before.time_s
@@ -123,7 +120,7 @@ def _gain(entry: Entry, parent: Experiment, runs: Runs) -> str:
     if entry.finishes and before.finishes:  # as in the race, each counts its whole schedule
         old, new = (each.latest.result.final.tokens or 1 for each in (before, entry))
         measured = _gains(old / new, before.time_s / entry.time_s)
-    return _led_by(measured, f"Against {parent.name}.{published}")
+    return {"gain": _led_by(measured, f"Against {parent.name}.{published}")}
 
 
 def best_full_scale(pages: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

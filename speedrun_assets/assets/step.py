@@ -157,7 +157,10 @@ def _skip_unevaluated(context: dg.AssetExecutionContext) -> Iterator[dg.Output[N
 
 
 def _is_old(event: object, context: dg.AssetExecutionContext) -> bool:
-    """It is a reused result that the asset's page shows already, and shows as in sync."""
+    """It is a reused result that the asset's page shows already, in full and as in sync.
+
+    The page passes over observations, so a new entry, such as a gain, takes a materialization.
+    """
     if not (isinstance(event, dg.MaterializeResult) and (event.metadata or {}).get("reused")):
         return False
     key, instance = context.asset_key, context.instance
@@ -171,7 +174,8 @@ def _is_old(event: object, context: dg.AssetExecutionContext) -> bool:
         for dep in context.assets_def.dependency_keys
     }
     return (
-        all((page.tags or {}).get(name, tag) == tag for name, tag in tags.items())
+        tags.items() <= (page.tags or {}).items()
+        and set(event.metadata or ()) <= set(page.metadata)
         and provenance.code_version == context.assets_def.code_versions_by_key[key]
         and all(
             provenance.input_data_versions.get(dep) == now.data_version

@@ -56,7 +56,7 @@ def test_a_training_asset_alone_prepares_its_data_and_is_then_reused(home, corpu
     assert isinstance(recorded["checkpoint"], dg.PathMetadataValue)
     assert "data:image/png;base64," in recorded["plot"].value
     assert "| muon_lr | none | 0.00036 |" in recorded["difference_from_parent"].value
-    assert list(recorded)[:3] == ["curve", "summary", "gain"]
+    assert list(recorded)[:3] == ["curve", "summary", "gain_to_measure"]
     assert recorded["record_eligible"].value is False
     assert len(metadata(home, "fineweb_shards")["shards"].records) == 2
     intact = dg.AssetCheckKey(dg.AssetKey("fineweb_shards"), "files_intact")

@@ -159,11 +159,12 @@ def test_a_page_has_its_parent_its_gain_and_its_best_full_scale_result(lab, home
 
     earlier = {"scale": "full", "val_loss": 3.27, "train_time_s": 9.0, "data": "fineweb"}
     lab.instance.report_runless_asset_event(dg.AssetMaterialization(STEP_3, metadata=earlier))
-    finished(home, "tyler_step_2", losses={0: 11.0, 8: 7.5}, time_s=12.0)
+    finished(home)
     finished(home, "tyler_step_2", losses={0: 11.0, 8: 9.0}, overrides={"adam_lr": 0.1})
-    for seed in (0, 1):
-        finished(home, seed=seed)
-        assert lab.materialize("tyler_step_3", seed=seed).success
+    assert lab.materialize("tyler_step_3").success
+    assert "Materialize tyler_step_2" in lab.page("tyler_step_3")["gain_to_measure"]
+    finished(home, "tyler_step_2", losses={0: 11.0, 8: 7.5}, time_s=12.0)
+    assert lab.materialize("tyler_step_3").success
 
     page = lab.page("tyler_step_3")
     gain = " ".join(page["gain"].split())
