@@ -145,7 +145,8 @@ def _stop(backend: Backend, run: RunId, reporter: Reporter, *, paid: bool) -> No
         command = f"speedrun cancel {run.name}" + " --target modal" * paid
         reporter.say(f"{run} may still be running. Make sure with `{command}`.", warning=True)
         raise
-    reporter.say(f"Stopped. The same command {Runs(backend.store).outlook(run)}.", warning=True)
+    outlook = Runs(backend.store).outlook(run)
+    reporter.say(f"Stopped. Materializing it again {outlook}.", warning=True)
 
 
 def _attach_or_cancel(run: RunId) -> str:

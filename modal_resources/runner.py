@@ -56,11 +56,8 @@ class Runner:
 
     def __init__(self, settings: Settings, *, offline: bool = False) -> None:
         """`offline` plans without asking the target, and takes its store to be empty."""
-        self.settings, self.offline, self.budget = (
-            settings,
-            offline,
-            Budget(settings, self._month_usd),
-        )
+        self.settings, self.offline = settings, offline
+        self.budget = Budget(settings, lambda: self._month.committed_usd())
         self._halted_by: RunId | None = None
         self._may_retry = False
         self._workers: set[str | None] = set()
@@ -110,6 +107,8 @@ class Runner:
 
     def carry_out(self, plans: Sequence[Plan], reporter: Reporter, **options: Any) -> None:
         """See runs through, in one launch, which takes `options` as its fields."""
+        if due := [plan for plan in plans if plan.decision.launches]:
+            self._require_unhalted([plan.decision.run for plan in due])
         for line in describe(plans):
             reporter.say(line)
         for note in dict.fromkeys(note for plan in plans for note in plan.notes):
@@ -119,7 +118,7 @@ class Runner:
         carry_on = options.get("carry_on", False)
         if attached := [plan.decision.run for plan in plans if plan.decision.action == "attach"]:
             self._follow(attached, plans[0].request.hardware, reporter, carry_on=carry_on)
-        if due := [plan for plan in plans if plan.decision.launches]:
+        if due:
             launch = replace(self._series(due, reporter), **options)
             self._launch(launch, [plan.cost_usd for plan in due], reporter)
         opened = (self.runs.open(plan.decision.run) for plan in plans if not plan.request.part_of)
@@ -143,6 +142,7 @@ class Runner:
         decision = Decider(self.runs, self.backend.is_live).decide(first, force=True)
         if not decision.launches:
             return self._follow([decision.run], hardware, reporter)
+        self._require_unhalted([decision.run])
         data = job.data
         if self.store.hashes(data.hashes) != data.hashes:  # as after `prune`
             source = source_for(
@@ -166,6 +166,13 @@ class Runner:
             environment=environment_for(job.recipe, self.settings),
         )
         return self._launch(launch, [cost_usd], reporter)
+
+    def _require_unhalted(self, runs: Sequence[RunId]) -> None:
+        if self._halted_by and not (self._may_retry and self._halted_by in runs):
+            raise SpeedrunError(
+                f"Nothing more was launched, because {self._halted_by} ended without a result. "
+                "Materialize again, without it if need be."
+            )
 
     def _series(self, plans: Sequence[Plan], reporter: Reporter) -> Launch:
         first = plans[0].request
@@ -215,11 +222,6 @@ class Runner:
 
     def _launch(self, launch: Launch, estimates_usd: Sequence[float], reporter: Reporter) -> None:
         runs, usd_per_s = [job.run for job in launch.jobs], self.usd_per_s(launch.hardware)
-        if self._halted_by and not (self._may_retry and self._halted_by in runs):
-            raise SpeedrunError(
-                f"Nothing more was launched, because {self._halted_by} ended without a result. "
-                "Materialize again, without it if need be."
-            )
         if usd_per_s and not (launch.worker and launch.worker in self._workers):
             dispatch.await_turn(self.backend, launch.jobs, self.settings.max_cloud_jobs, reporter)
         self._workers.add(launch.worker)
@@ -244,9 +246,6 @@ class Runner:
     @functools.cached_property
     def _month(self) -> Month:
         return Month(self.settings.home_path, None if self.offline else self.backend)
-
-    def _month_usd(self) -> float:
-        return self._month.committed_usd()
 
     def _commit(self, runs: Sequence[RunId], estimates_usd: Sequence[float]) -> float:
         """Count a launch towards the month. Returns the most that its runs may come to in all."""
