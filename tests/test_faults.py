@@ -246,7 +246,7 @@ def test_ctrl_c_checkpoints_and_no_update_is_repeated(make_site, unbroken, procs
 @pytest.mark.parametrize(
     ("code", "said"),
     [
-        pytest.param("sys.exit(3)", "status 3. See the run's", marks=pytest.mark.soak),
+        pytest.param("sys.exit(3)", "status 3. See the run's", marks=pytest.mark.exhaustive),
         pytest.param("os._exit(0)", NO_RESULT.message, marks=pytest.mark.exhaustive),
     ],
     ids=["failing", "silently"],

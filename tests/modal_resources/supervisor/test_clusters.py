@@ -114,7 +114,7 @@ def test_two_nodes_train_as_one_node_with_two_ranks(trained, launcher):
 @pytest.mark.parametrize(
     ("launcher", "nodes", "procs"),
     [
-        ("torchrun", 1, 1),
+        pytest.param("torchrun", 1, 1, marks=pytest.mark.exhaustive),
         pytest.param("torchrun", 1, 2, marks=pytest.mark.soak),
         pytest.param("torchrun", 2, 1, marks=pytest.mark.soak),
         pytest.param("ray", 1, 1, marks=pytest.mark.exhaustive),

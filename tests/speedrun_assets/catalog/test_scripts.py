@@ -62,7 +62,7 @@ def fork(home, tmp_path):
     return command
 
 
-@pytest.mark.parametrize("target", ["local", "modal"])
+@pytest.mark.parametrize("target", ["local", pytest.param("modal", marks=pytest.mark.soak)])
 def test_it_keeps_its_files_and_gets_only_what_its_table_names(fork, cloud, home, tmp_path, target):
     cloud.secrets |= {"HF_TOKEN": {"HF_TOKEN": "hub-key"}, "wandb-secret": {"WANDB_API_KEY": "w"}}
     (tmp_path / "fork" / "secrets.yaml").write_text("password: hunter2")
@@ -82,6 +82,7 @@ def test_it_keeps_its_files_and_gets_only_what_its_table_names(fork, cloud, home
     assert all("WANDB_API_KEY" not in call.env for call in cloud.calls)
 
 
+@pytest.mark.exhaustive
 def test_one_that_stops_early_on_purpose_is_whole_and_tells_its_track(fork, home, tmp_path):
     text = SCRIPT.replace("/1 ", "/9 ").replace("4.0 train_time:10ms", "4.00000 train_time:0.010s")
     (tmp_path / "fork" / "train.py").write_text(text)
@@ -198,6 +199,7 @@ def test_a_start_that_cannot_outlast_the_last_attempt_is_refused(fork, cloud):
     assert fork("plan", *full, "--max-cost", 60).json["action"] == "start"
 
 
+@pytest.mark.exhaustive
 def test_a_stopped_script_is_told_that_it_starts_over(fork, tmp_path):
     (tmp_path / "fork" / "train.py").write_text("import time; time.sleep(600)")
     refusal = fork("run", "--timeout", 1).refusal

@@ -69,6 +69,7 @@ def test_a_bad_gpu_is_refused(home, gpu, message):
     assert message in invoke("doctor", "--gpu", gpu, home=home).refusal
 
 
+@pytest.mark.soak
 def test_the_gpu_check_runs_on_modal_and_its_failure_is_the_doctors(cloud, home):
     cloud.container_env["CUDA_VISIBLE_DEVICES"] = ""
     outcome = invoke("doctor", "--gpu", "H100", "--json", home=home)
@@ -82,7 +83,9 @@ def test_the_gpu_check_runs_on_modal_and_its_failure_is_the_doctors(cloud, home)
     assert (outcome.code, findings(outcome)["gpu H100"]["status"]) == (1, "failed")
 
 
-@pytest.mark.parametrize(("version", "contrary"), [("V1", False), ("V2", True)])
+@pytest.mark.parametrize(
+    ("version", "contrary"), [pytest.param("V1", False, marks=pytest.mark.exhaustive), ("V2", True)]
+)
 def test_the_service_is_tried_on_cpus_in_scratch_objects_that_go(cloud, home, version, contrary):
     cloud.volume_version, cloud.contrary = f"VOLUME_FS_VERSION_{version}", contrary
     outcome = invoke("doctor", "--cloud", home=home)

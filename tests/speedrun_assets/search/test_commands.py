@@ -50,7 +50,7 @@ def test_a_sweep_outlives_a_divergence_and_ends_with_a_table_and_a_plot(home, da
     lines = {line["asset"]: line for line in map(json.loads, outcome.out.splitlines())}
     slow, fast, wild = (lines[f"rates_adam_lr_{rate}"] for rate in ("0p003", "0p01", "1e_30"))
     assert wild["status"] == "failed" and "diverged" in wild["error"]
-    assert fast["checks"] == {"loss_fell": True, "checkpoint_loads": True}
+    assert fast["checks"] == {"loss_fell": True, "checkpoint_loads": True, "no_drift": None}
     rows = [line.split()[:2] for line in outcome.refusal.splitlines() if "  rates_adam_lr" in line]
     assert rows == [
         ["0.01", f"{fast['val_loss']:.4f}"],

@@ -64,7 +64,7 @@ def test_every_module_that_is_left_out_exists():
 def test_comments_docstrings_messages_and_line_ends_do_not_count(copy):
     edit(copy / ADAMW, '"""', '# A remark.\n\n"""Reworded. ')
     edit(copy / SHARDS, "holds Llama 3 tokens", "has the tokens of another model")
-    edit(copy / SHARDS, "Replace it, or", "Put it back, or")
+    edit(copy / SHARDS, "Restore it, or", "Put it back, or")
     edit(copy / "loop.py", "Compiling, off the clock", "Compiling, which is not timed")
     (copy / TRAINER).write_bytes((copy / TRAINER).read_bytes().replace(b"\n", b"\r\n"))
     edit(copy / "ops/softmax.cpp", "// The cap and", "// A remark.\n\n// Reworded. The cap and")
