@@ -45,6 +45,8 @@ def modules_stay_here(tmp_path_factory, monkeypatch):
 
 def exported(folder, asset, scale, changes):
     """Our model, with no weight left at zero or one. Its export is written to `folder`."""
+    if asset == "track_3":  # at full scale, a single pass would need 1.7B tokens
+        changes = changes | {"single_pass": False}
     job = interrupted(folder / "home", asset, scale=scale, overrides=changes, data="builtin")
     torch.manual_seed(0)
     ours = replace(_build(job.recipe), vocab=job.data.vocab)
