@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future
 from torch._dynamo.backends.debugging import aot_eager_decomp_partition
 from torch.nn.attention import flex_attention
+from torch.utils._device import _device_constructors
 
 from training_code.engine.runtime import Runtime
 
@@ -80,6 +81,7 @@ class _CountingGroup(dist.ProcessGroup):
 def meta_gpu(ranks, rank=0, compiled=True):
     """Rank `rank` of `ranks` GPUs with fast bf16."""
     meta = torch.device("meta")
+    _device_constructors.cache_clear()  # transformers fills it while it has replaced torch.linspace
     gpu = MetaGpu(
         Runtime(device=meta, rank=rank, ranks=ranks, dtype=torch.bfloat16, compiled=compiled)
     )

@@ -27,7 +27,8 @@ def test_step_3_is_short_and_holds_only_what_it_uses(home):
 
 
 def test_every_script_is_clean_and_needs_only_torch_and_numpy(tmp_path):
-    codes = [{}, *({"code": str(file)} for file in EXAMPLES.glob("*.py"))]
+    ideas = ("gated_mlp.py", "lion.py", "smeared_keys.py")
+    codes = [{}, *({"code": str(EXAMPLES / idea)} for idea in ideas)]
     for number, (name, scale) in enumerate((n, s) for n in EXPORTABLE for s in SCALES):
         recipe = EXPERIMENTS[name].resolve(scale, codes[(number + number // 4) % 4])
         script = script_of(recipe.fitted(1, None), name)

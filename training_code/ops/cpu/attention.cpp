@@ -42,7 +42,7 @@ struct Block {
   void mask(Int query, float* products, float scale) const {
     const int32_t from = first[start + query] - low, to = start + query - low, count = keys;
     for (int32_t n = 0; n < count; n++)
-      products[n] = (n >= from) & (n <= to) ? scale * products[n] : -INFINITY;
+      products[n] = ((n >= from) & (n <= to)) ? scale * products[n] : -INFINITY;
   }
 };
 
