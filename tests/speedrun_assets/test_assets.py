@@ -1,6 +1,7 @@
 """Real jobs, through Dagster."""
 
 import json
+from pathlib import Path
 
 import dagster as dg
 import pytest
@@ -43,6 +44,7 @@ def corpus(tmp_path):
     return path
 
 
+@pytest.mark.soak
 def test_a_training_asset_alone_prepares_its_data_and_is_then_reused(home, corpus):
     first = dagster(
         "asset", "materialize", "--select", "tyler_step_3", home=home, SPEEDRUN_DATA=str(corpus)
@@ -83,7 +85,11 @@ def test_a_diverging_run_fails_with_its_cause_and_materializes_nothing(home, cor
     outcome = invoke("run", "tyler_step_3", "--data", corpus, "--set", "adam_lr=1e30", home=home)
     assert "Training diverged" in outcome.refusal
     assert metadata(home, "tyler_step_3") is None
-    assert instance(home).get_runs()[-1].status == dg.DagsterRunStatus.FAILURE
+    run = instance(home).get_runs()[-1]
+    (failure,) = instance(home).all_logs(run.run_id, dg.DagsterEventType.STEP_FAILURE)
+    facts = failure.dagster_event.step_failure_data.user_failure_data.metadata
+    assert (run.is_failure, facts["cause"].value) == (True, "diverged")
+    assert Path(facts["log"].value).read_text().endswith(facts["log_tail"].value[-20:])
 
 
 def test_too_little_data_is_refused_before_a_job_starts(home, tmp_path):

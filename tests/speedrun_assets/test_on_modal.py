@@ -117,8 +117,13 @@ def test_dagster_gives_the_local_targets_weights_and_then_reuses_them(cloud, hom
 
 
 @shares_the_local_run
-@pytest.mark.parametrize("launcher", ["torchrun", "ray"])
-@pytest.mark.soak
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        pytest.param("torchrun", marks=pytest.mark.exhaustive),
+        pytest.param("ray", marks=pytest.mark.soak),
+    ],
+)
 def test_two_nodes_reach_the_loss_of_one_node_with_two_ranks(local_run, launcher):
     isolated = only_loopback() if launcher == "ray" else []  # Ray probes the network as it starts
     program = [sys.executable, "-m", "tests.support.modal_cluster", local_run["run_dir"], launcher]
@@ -166,7 +171,7 @@ def test_an_interrupted_client_leaves_the_job_and_says_how_to_cancel_it(cloud, h
     (call,) = cloud.gpu_calls
     assert call.function.timeout_secs == 216 + 300  # what $2 buys, and the overhead
 
-    assert "speedrun cancel" in cli.invoke(*run, "--seed", 1, home=home).refusal
+    assert "speedrun cancel" in cli.invoke(*run, "--set", "steps=9", home=home).refusal
     assert call.result is None
     assert cli.invoke("cancel", *ON_MODAL, home=home).json["asset"] == "tyler_step_3"
     assert cli.invoke("ls", *ON_MODAL, home=home).json["status"] == "stopped"
@@ -328,7 +333,7 @@ runs = 2
 }
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_a_fork_like_todays_record_runs_beside_a_baseline_with_other_packages(
     cloud, home, shards, tmp_path
 ):
@@ -438,12 +443,12 @@ def test_a_schedule_repeats_a_trial_as_it_was(cloud, home):
     instance = dg.DagsterInstance.from_config(str(home / "dagster"))
     context = dg.build_schedule_context(instance, repository_def=defs.get_repository_def())
     (request,) = defs.resolve_schedule_def("nightly").evaluate_tick(context).run_requests
-    result = defs.resolve_job_def("everything").execute_in_process(
+    result = defs.resolve_job_def("scheduled_training").execute_in_process(
         run_config=request.run_config, asset_selection=request.asset_selection, instance=instance
     )
 
     for asset, hardware in zip(trials, ("1 x L4", "1 x T4"), strict=True):
-        shown = result.asset_materializations_for_node(asset)[-1].metadata
+        shown = result.asset_observations_for_node(asset)[-1].metadata
         assert (shown["reused"].value, shown["hardware"].value) == (True, hardware)
     assert not cloud.apps
 

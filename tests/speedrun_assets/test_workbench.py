@@ -102,7 +102,7 @@ def test_a_series_trains_each_seed_and_keeps_them_all(home, series):
     assert [run["reused"] for run in again] == [True, True]
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_a_recipe_does_not_beat_itself(home):
     verdict = cli.invoke("run", "mirror", "--json", home=home).json
     assert (verdict["verdict"], verdict["baseline"]["n"], verdict["candidate"]["n"]) == (
