@@ -91,7 +91,7 @@ class FusedLoss:
         for rows, x, logits in self._chunks(hidden, head):
             nll[rows], picked, slopes, total = self._score(logits, targets[rows])
             pull = shares[rows] * total * (self._cap.slope(picked) if self._cap else 1)
-            slopes.scatter_add_(1, targets[rows], -pull.to(slopes.dtype))
+            _add_at(slopes, targets[rows], -pull.to(slopes.dtype))
             d_hidden[rows] = head.backward(x, slopes, row_weight[rows] / total)
             del slopes  # before the next chunk's exist
         return nll, d_hidden
@@ -117,6 +117,13 @@ class FusedLoss:
                 return total.log() - picked, picked, slopes, total
         top, total = self._softmax(logits)
         return top - picked + total.log(), picked, logits, total
+
+
+def _add_at(slopes: Tensor, targets: Tensor, values: Tensor) -> None:
+    if slopes.is_cpu and slopes.dtype == torch.bfloat16:  # scatter would widen all of `slopes`
+        slopes.index_put_((torch.arange(len(slopes))[:, None], targets), values, accumulate=True)
+    else:
+        slopes.scatter_add_(1, targets, values)
 
 
 def _unshifted_slopes(logits: Tensor, cap: SoftCap) -> tuple[Tensor, Tensor]:

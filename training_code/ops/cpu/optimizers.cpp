@@ -73,14 +73,13 @@ KERNEL normuon_after(const Tensor& direction, const Tensor& row_power, const Ten
       before += squares, after += squares * scale(at) * scale(at);
     }
     const float restore = std::sqrt(before) / std::max(std::sqrt(after), 1e-10);
-    const float rate = lr * *gains.floats({0, matrix, 0});
+    const float rate = lr * *gains.floats({0, matrix, 0}), shrink = decay * lr;
     for (Index at{0, matrix, 0}; at.k < rows; at.k++) {
-      float *master = masters.floats(at), gain = scale(at) * restore;
+      float *__restrict master = masters.floats(at), gain = scale(at) * restore;
       direction.load(at, d);
-#pragma omp simd
       for (Int n = 0; n < width; n++) {
         const float delta = gain * d[n], old = master[n];
-        master[n] = old - rate * (delta + (delta * old >= 0 ? decay * lr * old : 0));
+        master[n] = old - rate * (delta + (delta * old >= 0 ? shrink * old : 0));
         d[n] = bits_as<float>(bits_as<uint32_t>(master[n]) & kept_bits);
       }
       weights.store(at, d);
