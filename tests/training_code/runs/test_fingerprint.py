@@ -67,7 +67,7 @@ def test_comments_docstrings_messages_and_line_ends_do_not_count(copy):
     edit(copy / SHARDS, "Restore it, or", "Put it back, or")
     edit(copy / "loop.py", "Compiling, off the clock", "Compiling, which is not timed")
     (copy / TRAINER).write_bytes((copy / TRAINER).read_bytes().replace(b"\n", b"\r\n"))
-    edit(copy / "ops/softmax.cpp", "// The cap and", "// A remark.\n\n// Reworded. The cap and")
+    edit(copy / "ops/cpu/softmax.cpp", "// The cap and", "// A remark.\n\n// Reworded. The cap and")
     edit(copy / "recipes/pairs.py", "learns to spot", "is taught to spot")
     assert read_code("ladder", copy) == code_of("ladder")
     assert read_code("pairs", copy) == code_of("pairs")
