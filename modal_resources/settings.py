@@ -2,8 +2,10 @@
 
 import dataclasses
 import getpass
+import json
 import math
 import os
+import shlex
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -216,6 +218,15 @@ def located(name: str, folder: Path) -> str:
     if name in (*sources.NAMES, *PAIRS_NAMES) or name.startswith("hf://"):
         return name
     return str(folder / Path(name).expanduser())
+
+
+def set_flags(overrides: Mapping[str, Any]) -> str:
+    """For a remedy, as a shell and then `--set` take them."""
+    texts = (
+        f"{name}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
+        for name, value in overrides.items()
+    )
+    return " ".join(f"--set {shlex.quote(text)}" for text in texts)
 
 
 def _read_variables() -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 from modal_resources.identity import RunKey
 from modal_resources.planning.request import RunRequest
 from modal_resources.runs import Run, Runs
+from modal_resources.settings import set_flags
 from training_code.errors import SpeedrunError, unknown
 from training_code.recipes.base import Recipe
 from training_code.recipes.script import Script
@@ -187,9 +188,10 @@ class Decider:
         changed = {k: was for k, (was, _) in recipe.difference(job.recipe).items() if k not in free}
         if then.scale != now.scale:
             return f"it is at another scale. Add --scale {then.scale}"
+        if changed.get("code"):
+            return f"it ran other code, {changed['code']}. Give it that file as it was then"
         if changed:
-            flags = (f"--set {name}={value}" for name, value in changed.items())
-            return f"its recipe differs. Add {' '.join(flags)}"
+            return f"its recipe differs. Add {set_flags(changed)}"
         if then.data not in (now.data, source.former_version):
             return f"it trained on other data. Use {job.data.name} as it was then"
         if then.seed != now.seed:

@@ -1,13 +1,12 @@
 """Suiting a recipe to data that has less than it asks for."""
 
-import json
-import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from modal_resources.settings import set_flags
 from training_code.data import sources
 from training_code.data.spec import Source
 from training_code.errors import SpeedrunError
@@ -35,7 +34,7 @@ class Corpus:
             with suppress(SpeedrunError):
                 less = self._less_validation(smaller := with_changes(changes))
                 if not self._shortage(smaller.changed(less)):
-                    shortage += f" Or add {_flags(changes | less if val_is_set else changes)}."
+                    shortage += f" Or add {set_flags(changes | less if val_is_set else changes)}."
                     break
         raise SpeedrunError(shortage)
 
@@ -52,8 +51,3 @@ class Corpus:
         except SpeedrunError as error:
             return str(error)
         return None
-
-
-def _flags(changes: Changes) -> str:
-    words = (f"{name}={json.dumps(value)}".replace(" ", "") for name, value in changes.items())
-    return " ".join(f"--set {shlex.quote(word)}" for word in words)

@@ -199,13 +199,13 @@ class GPTRecipe(Recipe):
                 f"ranks. Use {largest_divisor(self.rows_per_step, ranks)}, or set "
                 f"rows_per_step={(share + 1) * ranks}."
             )
+        room = share if memory_gib is None else self._sequences_that_fit(memory_gib)
         if self.micro_batch is not None and share % self.micro_batch:
             raise SpeedrunError(
                 f"micro_batch is {self.micro_batch}, which does not divide the {share} sequences "
                 f"that each rank gets of rows_per_step={self.rows_per_step}. "
-                f"Set micro_batch={largest_divisor(share, self.micro_batch)}."
+                f"Set micro_batch={largest_divisor(share, min(self.micro_batch, room))}."
             )
-        room = share if memory_gib is None else self._sequences_that_fit(memory_gib)
         if self.micro_batch is None:
             enough = (
                 _CPU_MICRO_TOKENS if memory_gib is None else _GPU_MICRO_TOKENS

@@ -1,4 +1,5 @@
 import dataclasses
+import shlex
 
 import pytest
 
@@ -7,6 +8,7 @@ from modal_resources.planning import request
 from modal_resources.planning.request import resolve
 from modal_resources.pruning import Pruner
 from modal_resources.runs import Runs
+from tests.support.cli import invoke
 from tests.support.homes import finished, interrupted, open_runner, request_for
 from training_code.errors import SpeedrunError
 from training_code.recipes import EXPERIMENTS
@@ -217,3 +219,17 @@ def test_pruning_spares_what_is_running_resumable_or_a_result(home, live):
 
     live.clear()
     assert "cache/cpu-torch-2/triton" in map(str, paths(interrupted=False))
+
+
+@pytest.mark.parametrize(
+    ("asset", "overrides"),
+    [
+        ("modded_nanogpt", {"lr_peaks": [1, 1, 2], "single_pass": True, "train_shards": 1}),
+        ("tyler_step_3", {"muon_lr": None, "positions": "learned", "adam_lr": 1e-5}),
+    ],
+)
+def test_the_flags_that_a_refused_resume_suggests_are_accepted(home, asset, overrides):
+    earlier = interrupted(home, asset, procs=2, overrides=overrides).run
+    command = ("plan", asset, "--resume", earlier.name, "--json")
+    flags = invoke(*command, home=home).refusal.partition(" Add ")[2].strip().removesuffix(".")
+    assert invoke(*command, *shlex.split(flags), home=home).json["action"] == "resume"

@@ -5,7 +5,7 @@ import shlex
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from modal_resources.planning.request import resolve
@@ -62,11 +62,14 @@ def test_a_small_corpus_trains_as_it_is_or_with_the_remedy(corpus, asset, scale,
     st.sampled_from("width heads seq_len rows_per_step micro_batch val_tokens".split()),  # noqa: SIM905
     st.integers(1, 200),
     st.integers(1, 8),
+    st.sampled_from([None, 22, 79]),
 )
-def test_a_value_that_a_refusal_suggests_is_accepted(asset, scale, field, value, ranks):
+@example("tyler_step_1", "full", "micro_batch", 100, 2, 22)
+def test_a_value_that_a_refusal_suggests_is_accepted(asset, scale, field, value, ranks, gib):
     def fit(changes):
-        EXPERIMENTS[asset].resolve(scale, changes).fitted(ranks, None)
+        EXPERIMENTS[asset].resolve(scale, changes).fitted(ranks, gib)
 
+    assume(not (gib == 22 and asset == "modded_nanogpt"))  # which needs a larger GPU anyway
     assume(ranks in (1, 2, 4, 8) or field == "rows_per_step")  # one mistake at a time
     try:
         fit({field: value})

@@ -133,7 +133,7 @@ def test_a_refusal_names_a_setting_that_works(changes, ranks, memory_gib):
 
 
 def test_a_row_too_long_for_the_gpu_is_refused():
-    with pytest.raises(SpeedrunError, match=r"seq_len=32768 needs about \d+ GiB.*larger GPU"):
+    with pytest.raises(SpeedrunError, match=r"seq_len=32768 need about \d+ GiB.*larger GPU"):
         resolve(6).fitted(1, 16)
 
 
