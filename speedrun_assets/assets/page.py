@@ -120,7 +120,9 @@ def _gain(entry: Entry, parent: Experiment, runs: Runs) -> dict[str, str]:
     if entry.finishes and before.finishes:  # as in the race, each counts its whole schedule
         old, new = (each.latest.result.final.tokens or 1 for each in (before, entry))
         measured = _gains(old / new, before.time_s / entry.time_s)
-    return {"gain": _led_by(measured, f"Against {parent.name}.{published}")}
+    stalled = any(all(run.result.stalls for run in each.runs) for each in (before, entry))
+    caveat = " A run stalled, so do not trust the time." * stalled
+    return {"gain": _led_by(measured, f"Against {parent.name}.{caveat}{published}")}
 
 
 def best_full_scale(pages: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -129,14 +131,14 @@ def best_full_scale(pages: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     The lowest loss is best. Of other data the newer counts, unless the older is FineWeb.
     """
     rows = [dict(row.data) for p in pages if (t := p.get("best_full_scale")) for row in t.records]
-    for page in (page for page in pages if page.get("scale") == "full"):
-        row = {name: page.get(name) for name in _OF_THE_BEST}
-        rows.append(row | {name: round(page.get(name, 0), 4) for name in _OF_THE_BEST[:2]})
+    rows += [dict(page) for page in pages if page.get("scale") == "full"]
     if not rows:
         return {}
     data = "fineweb" if any(row["data"] == "fineweb" for row in rows) else rows[-1]["data"]
     best = min((row for row in rows if row["data"] == data), key=lambda row: row["val_loss"])
-    return {"best_full_scale": dg.MetadataValue.table([dg.TableRecord(best)])}
+    row = {name: best.get(name) for name in _OF_THE_BEST}  # Dagster stores them sorted
+    row |= {"val_loss": round(best["val_loss"], 4), "train_time_s": round(best["train_time_s"], 1)}
+    return {"best_full_scale": dg.MetadataValue.table([dg.TableRecord(row)])}
 
 
 def sketch(curve: Sequence[Point]) -> str:

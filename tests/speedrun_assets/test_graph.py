@@ -170,6 +170,7 @@ def test_a_page_has_its_parent_its_gain_and_its_best_full_scale_result(lab, home
     gain = " ".join(page["gain"].split())
     assert "-0.5000 in loss, -2.0 s** Against tyler_step_2. Published, at full scale: 1." in gain
     assert page["best_full_scale"].records[0].data["val_loss"] == 3.27
+    assert page["best_full_scale"].schema.columns[0].name == "val_loss"  # a laptop shows three
     tags = lab.instance.get_latest_materialization_event(STEP_3).asset_materialization.tags
     assert (tags["scale"], tags["target"]) == ("smoke", "local")
 
