@@ -10,6 +10,7 @@ import dagster as dg
 import filelock
 from dagster._core.execution.plan.outputs import StepOutputData, StepOutputHandle
 
+from speedrun_assets import abandoned
 from speedrun_assets.assets import data
 from speedrun_assets.assets.check_results import check_spec
 from speedrun_assets.assets.declaration import OUTPUTS, SESSION, Asset, Namespace
@@ -110,6 +111,7 @@ def _admit(asset: Asset, session: AssetSession, inputs: dict[str, Any]) -> None:
     try:
         if session.select(asset.name, inputs) or session.refusal:
             session.refusal = None
+            abandoned.take_over(session.context)
             if session.runner.settings.target == "modal":
                 session.still_to_run().require_budget()
             for name in data.unselected(session):

@@ -53,7 +53,6 @@ def materialize(
         opened(dagster_home(settings.home_path), compute_logs=_NO_CAPTURE) as instance,
         _outliving_the_terminal(instance.root_directory),
     ):
-        abandoned.close(instance)
         defs = build_definitions(catalog, settings, display=terminal)
         result = defs.resolve_implicit_global_asset_job_def().execute_in_process(
             instance=instance,

@@ -9,6 +9,7 @@ import sys
 import dagster as dg
 import pytest
 
+import speedrun_assets
 from speedrun_assets import abandoned
 from speedrun_assets.instance import dagster_home, opened
 from tests.support.cli import environment, invoke
@@ -47,7 +48,7 @@ def test_a_closed_terminal_ends_its_dagster_run(home):
         assert [run.status for run in instance.get_runs()] == [dg.DagsterRunStatus.FAILURE]
 
 
-def test_only_the_runs_of_commands_that_are_gone_are_closed():
+def test_a_run_closes_only_those_whose_commands_are_gone(home):
     ((tag, ours),) = abandoned.tags().items()
     host, gone = ours.split()[0], 2**31 - 1
     with dg.DagsterInstance.ephemeral() as instance:
@@ -55,10 +56,13 @@ def test_only_the_runs_of_commands_that_are_gone_are_closed():
             run = instance.add_run(dg.DagsterRun(job_name="any", tags={tag: owner}))
             instance.report_dagster_event(dg.DagsterEvent("PIPELINE_START", "any"), run.run_id)
 
-        abandoned.close(instance)
+        finished(home)
+        defs = speedrun_assets.definitions(settings={"home": str(home), "scale": "smoke"})
+        step_3 = [dg.AssetKey("tyler_step_3")]
+        defs.resolve_job_def("ladder").execute_in_process(instance=instance, asset_selection=step_3)
 
-        closed = [run.tags[tag] for run in instance.get_runs() if run.is_finished]
-    assert closed == [f"{host} {gone}"]
+        ended = {run.tags[tag]: run.is_success for run in instance.get_runs() if run.is_finished}
+    assert ended == {f"{host} {gone}": False, ours: True}
 
 
 def test_the_ui_starts_despite_a_mistyped_file_and_answers_signals(home, tmp_path, monkeypatch):
