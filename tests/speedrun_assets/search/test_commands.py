@@ -60,7 +60,7 @@ def test_a_sweep_outlives_a_divergence_and_ends_with_a_table_and_a_plot(home, da
     assert (home / "plots" / "rates.png").read_bytes().startswith(PNG)
 
 
-@pytest.mark.soak
+@pytest.mark.exhaustive
 def test_a_search_killed_halfway_repeats_no_trial(home, data):
     command = [cli.BIN / "speedrun", "run", "tune", *data]
     with subprocess.Popen(command, env=cli.environment(home), cwd=home.parent) as client:
