@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from modal_resources.runner import Runner
-from modal_resources.runs import FinishedRun
+from modal_resources.runs import FinishedRun, Runs
+from modal_resources.runs import Run as StoredRun
 from modal_resources.settings import Settings
 from speedrun_assets.evaluation import fetch_model
 from speedrun_assets.reports.figures import summarize
@@ -48,29 +49,33 @@ class Run:
 
     def download(self, folder: str | os.PathLike[str]) -> Path:
         """Copies its weights, result and logs into `folder`, over any earlier download there."""
-        runner, run, to = Runner(self._settings), self._run, Path(folder).expanduser().absolute()
-        if damage := runner.runs.damage(run.result):
-            raise SpeedrunError(f"{damage}. Materialize {run.id.asset} again.")
-        for_resuming = isinstance(run.job, TrainJob) and run.id.path / layout.CHECKPOINTS
-        copies = {
-            entry.path: to / entry.path.relative_to(run.id.path)
-            for entry in runner.store.entries(run.id.path, recursive=True)
-            if not (entry.is_dir or for_resuming in entry.path.parents)
-        }
-        if layout.RUNS.name in to.resolve().parts:
-            raise SpeedrunError(f"{to} is among the stored runs. Name a folder of your own.")
-        if not (to / layout.JOB).exists():
-            for taken in filter(Path.exists, copies.values()):
-                raise SpeedrunError(f"{taken} is in the way. Name another folder.")
-        # The spec goes first, since it marks the folder as a download even if the rest fails.
-        paths = sorted(copies, key=lambda path: copies[path] != to / layout.JOB)
-        for path, file in zip(paths, runner.store.fetch(paths), strict=True):
-            with publishing(copies[path]) as scratch:
-                shutil.copyfile(file, scratch)
-        return to
+        return download(Runner(self._settings).runs, self._run, folder)
 
     def load_model(self) -> "LanguageModel":
         """In float32 on the CPU, wherever it was trained."""
         from training_code.evaluation import load_model
 
         return load_model(fetch_model(Runner(self._settings).store, self._run))
+
+
+def download(runs: Runs, run: FinishedRun | StoredRun, folder: str | os.PathLike[str]) -> Path:
+    to = Path(folder).expanduser().absolute()
+    if damage := run.result and runs.damage(run.result):
+        raise SpeedrunError(f"{damage}. Materialize {run.id.asset} again.")
+    for_resuming = isinstance(run.job, TrainJob) and run.id.path / layout.CHECKPOINTS
+    copies = {
+        entry.path: to / entry.path.relative_to(run.id.path)
+        for entry in runs.store.entries(run.id.path, recursive=True)
+        if not (entry.is_dir or for_resuming in entry.path.parents)
+    }
+    if layout.RUNS.name in to.resolve().parts:
+        raise SpeedrunError(f"{to} is among the stored runs. Name a folder of your own.")
+    if not (to / layout.JOB).exists():
+        for taken in filter(Path.exists, copies.values()):
+            raise SpeedrunError(f"{taken} is in the way. Name another folder.")
+    # The spec goes first, since it marks the folder as a download even if the rest fails.
+    paths = sorted(copies, key=lambda path: copies[path] != to / layout.JOB)
+    for path, file in zip(paths, runs.store.fetch(paths), strict=True):
+        with publishing(copies[path]) as scratch:
+            shutil.copyfile(file, scratch)
+    return to

@@ -48,6 +48,8 @@ def test_a_script_without_data_or_a_loss_runs_on_two_nodes(home, name, launcher,
     here = json.loads(run(cli.BIN / "speedrun", "run", name, "--json", cwd=EXAMPLES))
     assert printed in Path(here["log"]).read_text()
     assert not (home / layout.DATA).exists()
+    copy = cli.invoke("get", name, "--to", home.parent / "copy", "--json", home=home).json["dir"]
+    assert printed in Path(copy, layout.LOG).read_text()
 
     on_modal = (sys.executable, "-m", "tests.support.modal_cluster", here["run_dir"], launcher)
     assert codec.loads(ScriptResult, run(*on_modal, cwd=EXAMPLES.parent), "the result").ranks == 2

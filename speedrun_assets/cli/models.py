@@ -9,11 +9,12 @@ from speedrun_assets.catalog import Catalog, find_run
 from speedrun_assets.cli import output
 from speedrun_assets.cli.options import JsonOption, TargetOption, open_runner
 from speedrun_assets.evaluation import ask, fetch_model
-from speedrun_assets.outputs import Run
+from speedrun_assets.outputs import Run, download
 from speedrun_assets.reports.captions import caption, overrides
 from speedrun_assets.reports.markup import nearby
 from speedrun_assets.shown import shown_in
 from training_code.runs.eval_queries import Sampling
+from training_code.runs.results import ScriptResult
 
 
 def sample(
@@ -54,7 +55,16 @@ def get(
 ) -> None:
     """Copy a run's weights, result and logs to a folder on this machine."""
     runner = open_runner(target)
-    shown = shown_in(runner.settings.home_path)(asset.partition("/")[0])
+    name = asset.partition("/")[0]
+    named = (run for run in runner.runs.all(name) if asset in (name, str(run.id)))
+    newest = max(named, key=lambda run: run.result.finished_at if run.result else 0, default=None)
+    if newest and isinstance(newest.result, ScriptResult):  # no loss, so only files
+        folder = download(runner.runs, newest, to or name)
+        found = {"asset": name, "fingerprint": newest.id.fingerprint, "dir": str(folder)}
+        said = f"{newest.id} is in {nearby(folder)}"
+        output.print_json(found) if as_json else output.print_text(said)
+        return
+    shown = shown_in(runner.settings.home_path)(name)
     if shown and asset in (shown.run.asset, str(shown.run)) and target in (None, shown.target):
         run = Run.shown(shown, runner.settings)
     else:
