@@ -84,7 +84,8 @@ class Estimator:
             same = (theirs.hardware, theirs.scale) == (key.hardware, key.scale)
             # An edited script may do anything, while a recipe says how much work it is.
             edited = not theirs.work and theirs.code != key.code
-            if same and not edited and run.result.resumed_from_step is None:
+            unbroken = run.result.resumed_from_step is None and not run.result.stalls
+            if same and not edited and unbroken:
                 yield run
 
     def _measured(self, request: RunRequest, run: FinishedRun) -> Duration:

@@ -168,6 +168,14 @@ def test_a_measured_time_replaces_the_published_one(home):
     assert first.cost_usd == pytest.approx(645 * runner.usd_per_s(placed.hardware))
 
 
+def test_a_time_that_stalled_is_no_guide(home):
+    run = finished(home, seed=7)
+    stalled = dataclasses.replace(run.result, stalls=("it shared its cores",))
+    codec.write(home / run.id.path / layout.RESULT, stalled)
+    (plan,) = open_runner(home).plan([request_for(home)])
+    assert "a guess" in plan.basis
+
+
 def test_resuming_takes_whichever_checkpoint_is_further(home):
     earlier = interrupted(home, procs=2, step=7).run
     interrupted(home, step=1)
