@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from training_code.engine.runtime import Runtime
 from training_code.ideas.hooks import Hooks, run_module
-from training_code.ops.attention import Mask, attend, choose_kernel, window_mask
-from training_code.ops.layers import add_and_norm, lookup, matmul, relu2, rms_norm, rotate
+from training_code.ops.attention import Mask, attend_rotated, choose_kernel, window_mask
+from training_code.ops.layers import add_and_norm, lookup, matmul, relu2, rms_norm
 from training_code.ops.mlp import choose_mlp, fused_mlp
 from training_code.ops.softmax import SoftCap
 from training_code.recipes.ladder import LadderRecipe
@@ -101,10 +101,8 @@ class Layer(nn.Module):
     def _attention(self, x: Tensor, rope: Tensor | None, mask: Mask) -> Tensor:
         if self.attention is not None:
             return run_module(self.attention, x)
-        q, k, v = matmul(x, self.qkv.T).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        if rope is not None:
-            q, k = rotate(q, rope), rotate(k, rope)  # [B, T, heads, head size]
-        mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
+        qkv = matmul(x, self.qkv.T).unflatten(-1, (3, self.heads, -1))
+        mixed = attend_rotated(qkv, rope, mask)  # [B, heads, T, head size]
         return matmul(mixed.transpose(1, 2).flatten(2), self.o.T)
 
     def _mlp(self, x: Tensor) -> Tensor:

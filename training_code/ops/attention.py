@@ -12,6 +12,7 @@ from torch import Tensor
 
 from training_code.engine.runtime import Runtime
 from training_code.ops.cpu import functions, library
+from training_code.ops.layers import rotate
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -53,6 +54,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None = No
     out = flex_attention(q, k, v, block_mask=mask, scale=scale)
     assert isinstance(out, Tensor)
     return out
+
+
+def attend_rotated(qkv: Tensor, rope: Tensor | None, mask: Mask) -> Tensor:
+    """With RoPE, of `qkv` [B, T, 3, heads, head size], which it may overwrite."""
+    if rope is not None and library.serves(qkv):
+        first = torch.zeros(qkv.shape[:2], dtype=torch.int32) if mask is None else mask
+        return functions.RotatedAttention.run(qkv, rope, first)
+    q, k, v = qkv.unbind(2)
+    if rope is not None:
+        q, k = rotate(q, rope), rotate(k, rope)
+    return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
 
 
 def window_mask(kernel: Kernel, documents: Tensor, window: int) -> Mask:

@@ -56,6 +56,7 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
 
 
 def relu2(x: Tensor) -> Tensor:
+    """It may overwrite `x`, and the gradient that it is given."""
     return functions.Relu2.run(x) if library.serves(x) else x.relu().square()
 
 

@@ -14,7 +14,8 @@ from training_code.ops import LOSS_CHUNK_TOKENS
 from training_code.ops.layers import matmul, matmul_into
 from training_code.ops.softmax import SoftCap, choose_softmax
 
-_CPU_CHUNK_TOKENS = 512
+_CPU_CHUNK_TOKENS, _CPU_CHUNK_LOGITS = 512, 2**22
+"""A chunk has the larger of the two sizes."""
 _WORDS = 4096
 """Rows of the head's gradient at a time, where their product must exist before it is added."""
 _MAX_UNSHIFTED_CAP = 40
@@ -68,7 +69,7 @@ class FusedLoss:
         self._softmax = choose_softmax(runtime, cap)
         unshifted = runtime.on_gpu and cap and cap.limit <= _MAX_UNSHIFTED_CAP
         self._unshifted = runtime.compile(_unshifted_slopes) if unshifted else None
-        self._chunk_tokens = LOSS_CHUNK_TOKENS if runtime.on_gpu else _CPU_CHUNK_TOKENS
+        self._on_gpu = runtime.on_gpu
         self._buffer = torch.empty(0)
 
     @torch.no_grad()
@@ -97,7 +98,9 @@ class FusedLoss:
         return nll, d_hidden
 
     def _chunks(self, hidden: Tensor, head: Head) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        size, vocab = min(self._chunk_tokens, len(hidden)), len(head.weight)
+        vocab = len(head.weight)
+        on_cpu = max(_CPU_CHUNK_TOKENS, _CPU_CHUNK_LOGITS // vocab)
+        size = min(LOSS_CHUNK_TOKENS if self._on_gpu else on_cpu, len(hidden))
         if self._buffer.numel() < size * vocab or self._buffer.dtype != head.dtype:
             self._buffer = hidden.new_empty(size * vocab, dtype=head.dtype)
         for start in range(0, len(hidden), size):

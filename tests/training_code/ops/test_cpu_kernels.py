@@ -12,7 +12,7 @@ from training_code.gpu_check.kernels import dense_mask
 from training_code.modded import parts
 from training_code.modded.rotary import Rotation
 from training_code.ops import layers
-from training_code.ops.attention import attend, first_keys
+from training_code.ops.attention import attend, attend_rotated, band_mask, first_keys
 from training_code.ops.cpu import library
 
 DTYPES = [torch.float32, torch.bfloat16]
@@ -51,7 +51,7 @@ def test_the_layers_functions(width, dtype):
     angles = torch.randn(70, 1, width // 2)
     agree(lambda x: layers.rms_norm(x, 0.01), x)
     agree(lambda x: layers.rotate(x, torch.stack((angles.cos(), angles.sin()))), x)
-    agree(layers.relu2, x)
+    agree(lambda x: layers.relu2(x * 1), x)
     agree(lambda x, y: layers.add_and_norm(x, y, 0.3, 0.01, torch.float32), x.float() * 2, x.sin())
     with library.in_use(True):
         torch.testing.assert_close(layers.row_norms(x), x.float().norm(dim=-1, keepdim=True))
@@ -70,6 +70,18 @@ def test_attention_in_any_window_and_documents(seed):
         plain=lambda *qkv: F.scaled_dot_product_attention(
             *qkv, dense_mask(documents, window), scale=0.2
         ),
+    )
+
+
+@pytest.mark.parametrize("window", [None, 9])
+def test_attention_with_rope(window):
+    angles, documents = torch.randn(45, 1, 12), (torch.arange(45) // 20).expand(2, -1).contiguous()
+    rope = torch.stack((angles.cos(), angles.sin()))
+    ours, plain = (window and mask(documents, window) for mask in (first_keys, band_mask))
+    agree(
+        lambda qkv: attend_rotated(qkv * 1, rope, ours),
+        strided(2, 45, 3, 2, 24),
+        plain=lambda qkv: attend_rotated(qkv, rope, plain),
     )
 
 

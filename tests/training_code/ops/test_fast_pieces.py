@@ -21,7 +21,9 @@ def wrong(deviations):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("cap", [None, SoftCap(11.5, 15, 5), SoftCap(15, 15, algebraic=True)])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_the_fused_loss(compiled, cap, dtype):
+def test_the_fused_loss(compiled, cap, dtype, monkeypatch):
+    monkeypatch.setattr("training_code.ops.loss._CPU_CHUNK_LOGITS", 0)
+    monkeypatch.setattr("training_code.ops.loss._WORDS", 16)
     runtime = Runtime(device=CPU, dtype=dtype, compiled=compiled)
     # A short last chunk, a row that ends inside a vector, and targets that coincide.
     assert not wrong(kernels.check_loss(runtime, cap, tokens=600, vocab=37, targets_per_token=3))

@@ -87,16 +87,18 @@ class Rotate(_Function):
 
 
 class Relu2(_Function):
+    """In place, both ways. It lies between two matmuls, which never read their own results."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        call("relu2", _rows(x), out := x.new_empty(x.shape))
-        ctx.save_for_backward(out)
-        return out
+        call("relu2", x := _rows(x).detach(), x)
+        ctx.save_for_backward(x)
+        return x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        call("relu2_backward", *ctx.saved_tensors, _rows(grad), out := grad.new_empty(grad.shape))
-        return out
+        call("relu2_backward", *ctx.saved_tensors, grad := _rows(grad), grad)
+        return grad
 
 
 class Attention(_Function):
@@ -116,6 +118,31 @@ class Attention(_Function):
         grads = [_by_token(x) for x in saved[:3]]
         call("attention_backward", *saved, _rows(grad), *grads, ctx.scale)
         return *grads, None, None
+
+
+class RotatedAttention(_Function):
+    """Of `qkv` [B, T, 3, heads, head size], whose queries and keys it rotates in place."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, rope: Tensor, first: Tensor) -> Tensor:
+        qk = _queries_and_keys(qkv)
+        ctx.tables = rope[:, None].expand(2, *qk.shape[:-1], -1).unbind()
+        call("rotate", qk, *ctx.tables, qk, 1.0)
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)
+        return Attention.forward(ctx, q, k, v, first, qkv.size(-1) ** -0.5)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        batch, heads, tokens, size = grad.shape
+        d_qkv = grad.new_empty(batch, tokens, 3, heads, size)
+        grads = d_qkv.permute(2, 0, 3, 1, 4)
+        call("attention_backward", *ctx.saved_tensors, _rows(grad), *grads, ctx.scale)
+        call("rotate", d_qk := _queries_and_keys(d_qkv), *ctx.tables, d_qk, -1.0)
+        return d_qkv, None, None
+
+
+def _queries_and_keys(qkv: Tensor) -> Tensor:
+    return qkv[:, :, :2].view(*qkv.shape[:2], -1, qkv.size(-1))
 
 
 def _by_token(like: Tensor) -> Tensor:
