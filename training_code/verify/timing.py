@@ -92,8 +92,9 @@ def _start(work: Workload, home: Path, runtime: Runtime) -> None:
 def _run(steps: Sequence[int], device: torch.device) -> list[float]:
     seconds = []
     for step in steps:
-        if device.type != "cpu" and step - 1 not in steps:
-            # Untimed, it takes back the freed memory and sets the loader reading ahead.
+        if step - 1 not in steps:
+            # Untimed. It takes back the caches and the freed memory, sets the loader reading
+            # ahead, and outlasts the spinning of the other side's threads.
             _trainer.update(max(step - 1, 0))
             torch.get_device_module(device).synchronize()
         began = time.perf_counter()
