@@ -14,6 +14,7 @@ from training_code.engine import checkpoints
 from training_code.engine.clock import Clock
 from training_code.engine.profiling import profiled
 from training_code.engine.runtime import Runtime
+from training_code.engine.spinning import Spinning
 from training_code.engine.stopping import StoppedError, StopVote, signals_request_a_stop
 from training_code.engine.writer import RunWriter
 from training_code.errors import SpeedrunError
@@ -74,13 +75,14 @@ class _Training:
             self.trainer.load_weights(_starting_weights(job.origin, home, self.trainer))
         self.first_step = self.progress.step
         self.clock = Clock(runtime, self.progress.train_time_s, self.progress.queued_s)
+        self.spinning = Spinning()
 
     def run(self) -> TrainResult | None:
         self._announce()
         warm_up(self.trainer)
         if not self.progress.curve:
             self._validate()
-        with signals_request_a_stop():
+        with signals_request_a_stop(), closing(self.spinning):
             return self._finish(self._update_until_done())
 
     def _update_until_done(self) -> Mapping[str, float]:
@@ -114,6 +116,8 @@ class _Training:
                     raise StoppedError(f"Stopped with a checkpoint at step {progress.step}.")
 
     def _update(self) -> None:
+        if not self.runtime.on_gpu:
+            self.spinning.adapt()
         self.clock.start()
         # Random state is a function of the step, so a resumed run has none to restore.
         seed = hash((self.job.seed, self.progress.step, self.runtime.rank))
