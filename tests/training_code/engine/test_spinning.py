@@ -1,9 +1,9 @@
-import os
 import sys
 import threading
 import time
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -42,7 +42,7 @@ def test_there_is_one_idle_team_while_the_machine_is_busy(wait):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's threads")
 def test_openmp_starts_threads_for_it_and_ends_them(wait, request):
     def threads():
-        return set(os.listdir("/proc/self/task"))
+        return set(Path("/proc/self/task").iterdir())
 
     def until(condition):
         deadline = time.monotonic() + 30

@@ -85,6 +85,14 @@ def test_attention_with_rope(window):
     )
 
 
+def test_a_second_derivative_of_attention_is_an_error_and_not_zero():
+    q = torch.randn(1, 1, 8, 16, requires_grad=True)
+    with library.in_use(True):
+        (slope,) = torch.autograd.grad(attend(q, q, q, None).square().sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        (slope + q).sum().backward()
+
+
 def test_attention_without_a_mask_is_causal():
     agree(lambda *qkv: attend(*qkv, None), *strided(3, 2, 2, 45, 16))
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
+from torch.autograd.function import Function, once_differentiable
 
 from training_code.ops.cpu.library import call
 
@@ -113,6 +113,7 @@ class Attention(_Function):
         return out
 
     @staticmethod
+    @once_differentiable  # a user's layer may ask for a second derivative
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         grads = [_by_token(x) for x in saved[:3]]
