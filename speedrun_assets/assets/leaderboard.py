@@ -81,5 +81,7 @@ def _in_words(groups: list[leaderboard.Group]) -> str:
         lines.append(group.title)
         for e in group.entries:
             figures = f"  {e.name:{width}}  {e.val_loss:.4f}  {e.time_s:,.1f} s"
+            if e.target_time_s:
+                figures += f", at the target after {e.target_time_s:,.1f} s"
             lines.append("  ".join([figures, *e.warnings]))
     return "\n".join(lines) or leaderboard_page.EMPTY

@@ -115,6 +115,8 @@ def test_seeds_meet_the_target_by_their_mean(home, losses, time):
     ((row,),) = map(rows, leaderboard.group(runs, EXPERIMENTS))
     assert row.get("time to target", "") == time
     assert "No gain here" in row["remarks"]
+    _, _, said = invoke("run", "leaderboard", home=home).out.partition("at the target after ")
+    assert said.partition("\n")[0] == time
 
 
 def test_an_old_result_is_described_by_its_own_recipe(home):
