@@ -80,15 +80,25 @@ class _CpuAttention(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is not F.scaled_dot_product_attention:
+        if func is not F.scaled_dot_product_attention or _under_a_transform():
             return func(*args, **kwargs)
-        dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
+        query = args[0] if args else kwargs["query"]
+        dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else query.dtype
         alike = len(args) == 3 and args[0].ndim == 4 and len({t.shape for t in args}) == 1
         with torch.autocast("cpu", enabled=False):
             if alike and kwargs.get("is_causal") and kwargs.keys() <= {"is_causal", "scale"}:
                 return attend(args[0], args[1], args[2], None, kwargs.get("scale")).to(dtype)
             wide = {name: _widened(value) for name, value in kwargs.items()}
             return func(*map(_widened, args), **wide).to(dtype)
+
+
+def _under_a_transform() -> bool:
+    """Compiling, activation checkpointing and `vmap` must see torch's own operator."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 def _widened(value: Any) -> Any:
