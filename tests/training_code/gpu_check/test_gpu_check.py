@@ -72,12 +72,8 @@ def test_a_compiler_that_gets_the_record_wrong_is_caught(piece, faulty, tmp_path
     assert all(deviation.passed for deviation in deviations) != faulty
 
 
-@pytest.mark.parametrize(
-    ("device", "updates"), [("cpu", [1, 2, 7, 8]), ("meta", [0, 1, 2, 6, 7, 8])]
-)
-def test_a_gpu_runs_an_untimed_update_before_each_timed_pair(device, updates, monkeypatch):
+def test_an_untimed_update_comes_before_each_timed_pair(monkeypatch):
     trainer = mock.Mock(**{"update.return_value": {"train_loss": torch.ones(())}})
     monkeypatch.setattr(timing, "_trainer", trainer)
-    with mock.patch.object(torch, "get_device_module"):
-        assert len(timing._run([1, 2, 7, 8], torch.device(device))) == 4
-    assert trainer.update.call_args_list == [mock.call(step) for step in updates]
+    assert len(timing._run([1, 2, 7, 8], torch.device("cpu"))) == 4
+    assert trainer.update.call_args_list == [mock.call(step) for step in (0, 1, 2, 6, 7, 8)]
