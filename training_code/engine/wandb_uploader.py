@@ -79,7 +79,7 @@ def _take_an_id(run_dir: Path, earlier: Path) -> None:
 
 
 def _how_to_sync(run_id: str, folders: list[Path]) -> str:
-    sessions = f"offline-run-*-{run_id}"
+    sessions = f"offline-run-*-{run_id}*"  # W&B numbers those that start in the same second
     found = [f.absolute() / "wandb" for f in folders if any(f.glob(f"wandb/{sessions}"))]
     patterns = " ".join(f"{shlex.quote(str(folder))}/{sessions}" for folder in found)
     return f"W&B is offline. To upload this run's files: wandb sync {patterns}"

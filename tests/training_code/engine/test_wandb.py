@@ -177,6 +177,8 @@ def test_offline_later_attempts_send_only_new_rows_and_say_where_they_are(tmp_pa
     sessions = [session for each in (job, later) for session in synced(tmp_path / each.run.path)]
     logged = [steps_with("loss", session.rows) for session in sessions]
     assert logged == [list(range(first, first + 200)) for first in (1, 201, 401)]
+    last = next((tmp_path / later.run.path).glob("wandb/offline-run-*"))
+    last.rename(f"{last}-1")  # as the client names the second one of a second
     named = subprocess.check_output(
         f"ls -d {said.partition('wandb sync')[2]}", shell=True, text=True
     )
