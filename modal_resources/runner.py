@@ -18,13 +18,8 @@ from modal_resources.planning.estimate import setup_s
 from modal_resources.planning.month import Month
 from modal_resources.planning.parents import Parent
 from modal_resources.planning.planner import Planner
-from modal_resources.planning.request import (
-    NO_SOURCE,
-    RunRequest,
-    environment_for,
-    share_a_machine,
-    source_for,
-)
+from modal_resources.planning.request import NO_SOURCE, RunRequest, environment_for, source_for
+from modal_resources.planning.series import share_a_machine
 from modal_resources.rehearsal import rehearse
 from modal_resources.reporting import Reporter
 from modal_resources.runs import FinishedRun, Runs

@@ -11,7 +11,8 @@ from itertools import chain
 from modal_resources.planning.alternatives import Alternative, alternatives, criterion
 from modal_resources.planning.budget import OverCapError, Plan
 from modal_resources.planning.planner import Planner
-from modal_resources.planning.request import RunRequest, resolve, share_a_machine
+from modal_resources.planning.request import RunRequest, resolve
+from modal_resources.planning.series import share_a_machine
 from modal_resources.runner import Runner
 from modal_resources.runs import FinishedRun
 from modal_resources.settings import Settings
