@@ -51,9 +51,9 @@ def launch(*jobs, procs=1, nodes=1, launcher="torchrun", **settings):
     return Launch(jobs=jobs, hardware=hardware, app="test", **settings)
 
 
-def eventually(condition, *, unless=None):
+def eventually(condition, *, unless=None, within_s=300):
     """Wait for `condition`, unless that process ends first."""
-    deadline = time.monotonic() + 300
+    deadline = time.monotonic() + within_s
     while not (value := condition()):
         assert unless is None or unless.poll() is None, "the command ended first"
         assert time.monotonic() < deadline, "it never happened"

@@ -1,6 +1,5 @@
 import sys
 import threading
-import time
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -9,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.support.launches import eventually
 from training_code.engine import spinning
 
 
@@ -44,18 +44,12 @@ def test_openmp_starts_threads_for_it_and_ends_them(wait, request):
     def threads():
         return set(Path("/proc/self/task").iterdir())
 
-    def until(condition):
-        deadline = time.monotonic() + 30
-        while not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(3)
     before = threads()
     with closing(spinning.Spinning()) as switch:
         wait(1.0)
         switch.adapt()
-        until(lambda: len(threads() - before) >= 3)
+        eventually(lambda: len(threads() - before) >= 3, within_s=30)
         team = threads() - before
-    until(lambda: len(team - threads()) >= 3)
+    eventually(lambda: len(team - threads()) >= 3, within_s=30)
