@@ -83,13 +83,13 @@ def dense_mask(documents: Tensor, window: int) -> Tensor:
 def check_muon(runtime: Runtime, width: int) -> Iterator[Deviation]:
     script = plain.plain_form(MUON, replace(runtime, dtype=torch.float32, compiled=False))
     rule = muon.ladder_rule(MUON.muon_momentum, MUON.muon_iterations)
-    for rows in (width, 4 * width):
-        (batch,) = _normal(runtime, (3, rows, width))
+    for rows, columns in ((width, width), (4 * width, width), (width, 4 * width)):
+        (batch,) = _normal(runtime, (3, rows, columns))
         # Real gradients have a few large singular values and many small ones.
-        batch = batch.detach() * torch.logspace(0, -2, width, device=runtime.device)
+        batch = batch.detach() * torch.logspace(0, -2, columns, device=runtime.device)
         expected = torch.stack([script.orthogonalize(matrix) for matrix in batch])
         got = muon.orthogonalize(batch, runtime.dtype, rule)
-        yield _compare(f"Muon on {rows} x {width}", got, expected, runtime, looser=3)
+        yield _compare(f"Muon on {rows} x {columns}", got, expected, runtime, looser=3)
 
 
 def check_update(runtime: Runtime, recipe: LadderRecipe, home: Path) -> Iterator[Deviation]:

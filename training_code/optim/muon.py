@@ -103,5 +103,6 @@ def orthogonalize(means: Tensor, dtype: torch.dtype, rule: Rule) -> Tensor:
     norms = row_norms(means).norm(dim=1, keepdim=True)
     x = means.div_(norms + rule.eps).to(dtype)
     growth = math.prod(a**2 for a, _, _ in rule.coefficients)
-    use_gram = dtype == torch.float32 and growth < _MAX_GRAM_GROWTH and x.size(1) >= 2 * x.size(2)
+    short, long = sorted(x.shape[1:])
+    use_gram = dtype == torch.float32 and growth < _MAX_GRAM_GROWTH and long >= 2 * short
     return (gram_newton_schulz if use_gram else newton_schulz)(x, rule.coefficients)

@@ -23,11 +23,13 @@ def newton_schulz(x: Tensor, coefficients: Coefficients) -> Tensor:
 
 
 def gram_newton_schulz(x: Tensor, coefficients: Coefficients) -> Tensor:
-    """The same for tall matrices, with two long matmuls in all. It needs float32.
+    """The same with two long matmuls in all. It needs float32.
 
     Every factor is a polynomial in the first S, so the rounds can run on S alone and meet X once
     at the end. Rounding errors in S grow by a² a round, which bfloat16 cannot afford.
     """
+    if x.size(1) < x.size(2):
+        return gram_newton_schulz(x.mT, coefficients).mT
     gram, product = x.mT @ x, None
     for done, (a, b, c) in enumerate(coefficients, start=1):
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
