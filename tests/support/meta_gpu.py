@@ -87,7 +87,7 @@ def meta_gpu(ranks, rank=0, compiled=True):
     )
     real_compile = torch.compile
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, **options):
         gpu.graphs.append(graph)
         return aot_eager_decomp_partition(graph, inputs)
 

@@ -92,18 +92,21 @@ class Runtime:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def compile(self, function: F, *, one_graph: bool = True) -> F:
-        """`function` with fixed shapes, or unchanged unless this is a GPU that compiles.
+    def compile(self, function: F) -> F:
+        """`function` as one graph, or unchanged unless this is a GPU that compiles."""
+        compiles = self.compiled and self.on_gpu
+        return compile_for_fixed_shapes(function, fullgraph=True) if compiles else function
 
-        Graphs belong to the function's code, so a second trainer finds those of the first. Python
-        numbers become constants of a graph: pass any that change as tensors.
-        """
-        if not (self.compiled and self.on_gpu):
-            return function
-        # A sweep trains many shapes in one process, each with graphs of its own for the same code.
-        config = torch.compiler.config
-        config.recompile_limit = config.accumulated_recompile_limit = _MAX_GRAPHS
-        return cast(F, torch.compile(function, fullgraph=one_graph, dynamic=False))
+
+def compile_for_fixed_shapes(function: F, **options: Any) -> F:
+    """Graphs belong to the function's code, so a second trainer finds those of the first.
+
+    Python numbers become constants of a graph: pass any that change as tensors.
+    """
+    # A sweep trains many shapes in one process, each with graphs of its own for the same code.
+    config = torch.compiler.config
+    config.recompile_limit = config.accumulated_recompile_limit = _MAX_GRAPHS
+    return cast(F, torch.compile(function, dynamic=False, **options))
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from training_code.errors import SpeedrunError
-from training_code.ideas.hooks import run_module
+from training_code.ideas.running import run_module
 
 _CUTS, _CPU_WORK = 128, 2**30
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2**-6}

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from training_code.engine.runtime import Runtime
-from training_code.ideas.hooks import Hooks, run_module
+from training_code.ideas.hooks import Hooks
+from training_code.ideas.running import compile_layer, run_module
 from training_code.ops.attention import Mask, attend_rotated, choose_kernel, window_mask
 from training_code.ops.layers import add_and_norm, lookup, matmul, relu2, rms_norm
 from training_code.ops.mlp import choose_mlp, fused_mlp
@@ -26,7 +27,7 @@ class GPT(nn.Module):
 
     def __init__(self, recipe: LadderRecipe, runtime: Runtime) -> None:
         super().__init__()
-        self.recipe, self.hooks, self._dtype = recipe, Hooks(recipe), runtime.dtype
+        self.recipe, self.hooks, self._dtype = recipe, Hooks(recipe, runtime), runtime.dtype
         self.cap = SoftCap(recipe.logit_cap, recipe.logit_cap) if recipe.logit_cap else None
         width, head_size = recipe.width, recipe.width // recipe.heads
         self.attention = choose_kernel(runtime, recipe.window, recipe.seq_len, head_size)
@@ -45,8 +46,8 @@ class GPT(nn.Module):
 
         # All layers share one graph: it compiles in a fraction of the time, and each layer's
         # gradients can leave for the other ranks while the backward pass goes on.
-        self._run_layer: Callable[..., tuple[Tensor, Tensor]] = runtime.compile(
-            Layer.forward, one_graph=not recipe.own_layers
+        self._run_layer: Callable[..., tuple[Tensor, Tensor]] = compile_layer(
+            Layer.forward, runtime, recipe.own_layers
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -82,6 +83,7 @@ class Layer(nn.Module):
         self.attention_scale = 1 / math.sqrt(2 * recipe.layers)
         width = recipe.width
         self.attention = hooks.module("attention", width, recipe.heads)
+        self._run_attention = hooks.run_attention
         if self.attention is None:
             self.qkv = _uniform(3 * width, width)
             self.o = _uniform(width, width)
@@ -100,7 +102,7 @@ class Layer(nn.Module):
 
     def _attention(self, x: Tensor, rope: Tensor | None, mask: Mask) -> Tensor:
         if self.attention is not None:
-            return run_module(self.attention, x)
+            return self._run_attention(self.attention, x)
         qkv = matmul(x, self.qkv.T).unflatten(-1, (3, self.heads, -1))
         mixed = attend_rotated(qkv, rope, mask)  # [B, heads, T, head size]
         return matmul(mixed.transpose(1, 2).flatten(2), self.o.T)

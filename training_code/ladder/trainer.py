@@ -22,7 +22,7 @@ from training_code.ideas.causality import require_causal
 from training_code.ideas.optimizers import OwnOptimizers
 from training_code.ladder.loader import TrainLoader
 from training_code.ladder.model import GPT
-from training_code.ops.cpu.library import with_kernels
+from training_code.ops.cpu.operators import with_kernels
 from training_code.ops.loss import FusedLoss, Head
 from training_code.optim.adamw import AdamW
 from training_code.optim.gradients import Gradients
@@ -188,7 +188,7 @@ class GPTTrainer(Trainer):
 
     def report(self) -> Sequence[str]:
         self._require_causal()  # again, since training may have opened a gate
-        return ()
+        return sorted(self.model.hooks.remarks)
 
     @property
     def _own_modules(self) -> dict[str, list[nn.Module]]:

@@ -22,7 +22,7 @@ from training_code.modded.optimizer import ModdedOptimizer
 from training_code.modded.parts import Table
 from training_code.modded.preflight import choose_attention, choose_head
 from training_code.modded.windowed import Windowed
-from training_code.ops.cpu.library import with_kernels
+from training_code.ops.cpu.operators import with_kernels
 from training_code.ops.loss import FusedLoss, Head
 from training_code.ops.mlp import choose_mlp, fused_mlp, plain_mlp
 from training_code.optim.gradients import add_gradients

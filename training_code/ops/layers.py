@@ -64,17 +64,4 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight`, in the dtype of `x`."""
     if library.serves(x) and x.dtype != weight.dtype:
         return functions.MixedMatmul.run(x, weight)
-    weight = weight.to(x.dtype)
-    if library.multiplies(x, weight):
-        return functions.Matmul.run(x.flatten(0, -2), weight).view(*x.shape[:-1], -1)
-    return x @ weight
-
-
-def matmul_into(out: Tensor, a: Tensor, b: Tensor, add: bool = False) -> None:
-    """Of matrices, with no gradient."""
-    if library.multiplies(a, b):
-        library.call("matmul", a, b, out, add)
-    elif add:
-        out.addmm_(a, b)
-    else:
-        torch.mm(a, b, out=out)
+    return x @ weight.to(x.dtype)

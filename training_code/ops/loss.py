@@ -11,7 +11,7 @@ from torch import Tensor
 
 from training_code.engine.runtime import Runtime
 from training_code.ops import LOSS_CHUNK_TOKENS
-from training_code.ops.layers import matmul, matmul_into
+from training_code.ops.layers import matmul
 from training_code.ops.softmax import SoftCap, choose_softmax
 
 _CPU_CHUNK_TOKENS, _CPU_CHUNK_LOGITS = 512, 2**22
@@ -29,14 +29,14 @@ class Head:
         self.weight, self.dtype, self.grad = weight.detach().to(dtype), dtype, grad
 
     def logits(self, x: Tensor, out: Tensor) -> None:
-        matmul_into(out, x, self.weight.T)
+        torch.mm(x, self.weight.T, out=out)
 
     def backward(self, x: Tensor, slopes: Tensor, row_scale: Tensor) -> Tensor:
         """The gradient of `x`, given that of the logits as `slopes * row_scale`."""
         assert self.grad is not None
         scaled = (x * row_scale).to(self.dtype)
         if self.grad.dtype == self.dtype:
-            matmul_into(self.grad, slopes.T, scaled, add=True)
+            torch.addmm(self.grad, slopes.T, scaled, out=self.grad)
         elif self.grad.is_cuda:  # cuBLAS adds into float32, and never rounds the product
             torch.addmm(self.grad, slopes.T, scaled, out_dtype=self.grad.dtype, out=self.grad)
         else:

@@ -1,6 +1,7 @@
 """Facts about the device that a rank runs on, for the record."""
 
 import ctypes
+import functools
 import math
 import os
 import platform
@@ -58,6 +59,7 @@ def has_cores_of_its_own(device: "torch.device", ranks: int) -> bool:
     return device.type == "cpu" and ranks <= usable_cores()
 
 
+@functools.cache
 def processor_name() -> str:
     if sys.platform == "darwin":
         query = ["sysctl", "-n", "machdep.cpu.brand_string"]

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from training_code.engine.runtime import Runtime
-from training_code.ideas.hooks import Hooks, run_module
+from training_code.ideas.hooks import Hooks
+from training_code.ideas.running import compile_layer, run_module
 from training_code.ops.attention import attend, choose_kernel
 from training_code.ops.layers import lookup, relu2, rms_norm, rotate
 from training_code.ops.softmax import SoftCap
@@ -25,7 +26,7 @@ class Track3GPT(nn.Module):
 
     def __init__(self, recipe: Track3Recipe, runtime: Runtime) -> None:
         super().__init__()
-        self.hooks = Hooks(recipe)
+        self.hooks = Hooks(recipe, runtime)
         self.attention = choose_kernel(runtime, None, recipe.seq_len, recipe.width // recipe.heads)
         self.embed = nn.Parameter(torch.randn(recipe.vocab, recipe.width).to(runtime.dtype))
         self.embed_norm = Norm(recipe.width)
@@ -35,8 +36,8 @@ class Track3GPT(nn.Module):
         rope = _rope_cos_sin(recipe.seq_len, recipe.width // recipe.heads)
         self.register_buffer("rope", rope, persistent=False)
         self.to(runtime.device)
-        self._run_layer: Callable[..., Tensor] = runtime.compile(
-            Layer.forward, one_graph=not recipe.own_layers
+        self._run_layer: Callable[..., Tensor] = compile_layer(
+            Layer.forward, runtime, recipe.own_layers
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -59,6 +60,7 @@ class Layer(nn.Module):
         width, self.heads = recipe.width, recipe.heads
         self.attn_norm = Norm(width)
         self.attention = hooks.module("attention", width, recipe.heads)
+        self._run_attention = hooks.run_attention
         if self.attention is None:
             self.q, self.k, self.v = (Linear(width, width) for _ in range(3))
             self.o = Linear(width, width, zero=True)
@@ -73,7 +75,7 @@ class Layer(nn.Module):
 
     def _attention(self, x: Tensor, rope: Tensor) -> Tensor:
         if self.attention is not None:
-            return run_module(self.attention, x)
+            return self._run_attention(self.attention, x)
         q, k, v = (part(x).unflatten(-1, (self.heads, -1)) for part in (self.q, self.k, self.v))
         q, k = rotate(_rms(q), rope), rotate(_rms(k), rope)  # [B, T, heads, head size]
         mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, _SCORE_FACTOR)

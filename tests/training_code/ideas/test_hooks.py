@@ -299,7 +299,7 @@ def test_its_modules_take_the_precision_of_the_built_in_ones(tmp_path):
 
 
 def test_its_modules_train_alike_among_the_kernels(tmp_path):
-    recipe = toy(3, code=str(EXAMPLES / "smeared_keys.py"), options={"share": 0.5})
+    recipe = toy(3, code=str(EXAMPLES / "gated_mlp.py"))
     compiled = trainer_for(recipe, tmp_path, Runtime(device=CPU, compiled=True))
     expected = train(trainer_for(recipe, tmp_path), range(2))
     assert train(compiled, range(2)) == pytest.approx(expected, rel=1e-4)

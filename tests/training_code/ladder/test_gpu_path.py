@@ -81,7 +81,7 @@ class Watch(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         for tensor in filter(torch.is_tensor, tree_leaves(result)):
             self.largest = max(self.largest, tensor.numel())
-            if op.overloadpacket.__name__ in ("mm", "addmm_", "baddbmm"):
+            if op.overloadpacket.__name__ in ("mm", "addmm", "baddbmm"):
                 self.matmul_dtypes.add(tensor.dtype)
         return result
 

@@ -85,29 +85,8 @@ def test_attention_with_rope(window):
     )
 
 
-def test_a_second_derivative_of_attention_is_an_error_and_not_zero():
-    q = torch.randn(1, 1, 8, 16, requires_grad=True)
-    with library.in_use(True):
-        (slope,) = torch.autograd.grad(attend(q, q, q, None).square().sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        (slope + q).sum().backward()
-
-
 def test_attention_without_a_mask_is_causal():
     agree(lambda *qkv: attend(*qkv, None), *strided(3, 2, 2, 45, 16))
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("shape", [(1, 16, 16), (8, 48, 80), (403, 144, 16), (801, 32, 272)])
-def test_matmul(shape, transposed, monkeypatch):
-    monkeypatch.setattr(library, "_on_amd", lambda: True)
-    rows, depth, columns = shape
-    weight = torch.randn(columns, depth).T if transposed else torch.randn(depth, columns)
-    x, out = strided(rows, depth) / 8, torch.ones(rows, columns)
-    agree(layers.matmul, x, weight / 8)
-    with library.in_use(True):
-        layers.matmul_into(out, x, weight, add=True)
-    torch.testing.assert_close(out, 1 + x @ weight)
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import Function, once_differentiable
+from torch.autograd.function import Function
 
 from training_code.ops.cpu.library import call
 
@@ -107,16 +107,15 @@ class Attention(_Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, first: Tensor, scale: float) -> Tensor:
         q, k, v, ctx.scale = _rows(q), _rows(k), _rows(v), float(scale)
-        out, log_totals = _by_token(v), q.new_empty(q.shape[:-1], dtype=torch.float32)
+        out, log_totals = by_token(v), q.new_empty(q.shape[:-1], dtype=torch.float32)
         call("attention", q, k, v, first, out, log_totals, ctx.scale)
         ctx.save_for_backward(q, k, v, first, log_totals)
         return out
 
     @staticmethod
-    @once_differentiable  # a user's layer may ask for a second derivative
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        grads = [_by_token(x) for x in saved[:3]]
+        grads = [by_token(x) for x in saved[:3]]
         call("attention_backward", *saved, _rows(grad), *grads, ctx.scale)
         return *grads, None, None
 
@@ -146,28 +145,9 @@ def _queries_and_keys(qkv: Tensor) -> Tensor:
     return qkv[:, :, :2].view(*qkv.shape[:2], -1, qkv.size(-1))
 
 
-def _by_token(like: Tensor) -> Tensor:
+def by_token(like: Tensor) -> Tensor:
     """[B, heads, T, head size], stored as the matmuls around attention read it."""
     return torch.empty_permuted(like.shape, (0, 2, 1, 3), dtype=like.dtype)
-
-
-class Matmul(_Function):
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
-        ctx.save_for_backward(a, b)
-        call("matmul", a, b, out := a.new_empty(*a.shape[:-1], b.size(-1)), False)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = ctx.saved_tensors
-        d_a, d_b = a.new_empty(a.shape), torch.empty_like(b)
-        call("matmul", grad, b.mT, d_a, False)
-        if d_b.stride(-1) == 1:
-            call("matmul", a.mT, grad, d_b, False)
-        else:
-            call("matmul", grad.mT, a, d_b.mT, False)
-        return d_a, d_b
 
 
 class MixedMatmul(_Function):
@@ -218,9 +198,9 @@ class Gate(_Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, x, weight = ctx.saved_tensors
         d_values, d_x = values.new_empty(x.shape), x.new_empty(x.shape)
-        by_token = weight.new_empty(*x.shape[:-1], weight.numel())
-        call("gate_backward", values, x, weight, _rows(grad), d_values, d_x, by_token, ctx.gain)
-        return d_values, d_x, by_token.sum((0, 1)).view_as(weight), None
+        each_token = weight.new_empty(*x.shape[:-1], weight.numel())
+        call("gate_backward", values, x, weight, _rows(grad), d_values, d_x, each_token, ctx.gain)
+        return d_values, d_x, each_token.sum((0, 1)).view_as(weight), None
 
 
 class NormAndTurn(_Function):

@@ -8,19 +8,16 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._profiler import _RecordFunctionFast
 
 from training_code.runs.files import short_hash
-from training_code.runs.machine import processor_name
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _SOURCES = ("common", "matmul", "attention", "layers", "softmax", "record", "optimizers")
 _FLAGS = "-std=c++17 -O3 -shared -fPIC -fvisibility=hidden -fopenmp-simd -ffp-contract=fast"
@@ -44,30 +41,8 @@ def in_use(wanted: bool) -> Iterator[None]:
         _in_use = before
 
 
-def with_kernels(method: F) -> F:
-    """For a trainer's method, which then uses the kernels if its `runtime` has them."""
-
-    @functools.wraps(method)
-    def wrapped(self: Any, *arguments: Any) -> Any:
-        with in_use(self.runtime.cpp_kernels):
-            return method(self, *arguments)
-
-    return cast(F, wrapped)
-
-
 def serves(x: Tensor) -> bool:
     return x.is_cpu and _in_use and x.dtype in (torch.float32, torch.bfloat16)
-
-
-def multiplies(a: Tensor, b: Tensor) -> bool:
-    """Whether our matmul takes them. It is faster than MKL, torch's own, on AMD's processors."""
-    suits = serves(a) and a.dtype == torch.float32 and b.size(-1) % 16 == b.size(-2) % 16 == 0
-    return suits and _on_amd()
-
-
-@functools.cache
-def _on_amd() -> bool:
-    return "AMD" in processor_name()
 
 
 def call(kernel: str, *arguments: Tensor | float) -> None:
