@@ -14,6 +14,7 @@ from training_code.runs import machine
 
 MEASURES = {
     "sprint": "training:sprint",
+    "ideas": "training:ideas",
     "small": "training:small",
     "124m": "training:full_model",
     "step6": "training:long_sequences",

@@ -4,6 +4,7 @@ import statistics
 import timeit
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -12,7 +13,7 @@ from training_code.engine.runtime import has_fast_bfloat16
 from training_code.ladder.trainer import LadderTrainer
 from training_code.modded.trainer import ModdedTrainer
 from training_code.recipes.base import Recipe
-from training_code.recipes.ladder_steps import LONG_SEQUENCES, SOFT_CAP
+from training_code.recipes.ladder_steps import LADDER, LONG_SEQUENCES, SOFT_CAP
 from training_code.recipes.modded import ModdedRecipe
 from training_code.verify.plain.ladder import PlainTrainer
 from training_code.verify.plain.modded import PlainModdedTrainer
@@ -36,6 +37,21 @@ def sprint() -> None:
         rate = fast.tokens_per_s * recipe.flops() / recipe.tokens_after(recipe.steps)
         best = _matmul_rate(getattr(torch, precision))
         print(f"That is {rate / best:.0%} of torch's matmul rate, {best / 1e9:.0f} GFLOP/s")
+
+
+def ideas() -> None:
+    """A recipe's code that restates a built-in part, against that part. Step 2 has no Muon."""
+    restated = Path(__file__).with_name("restated.py").read_text()
+    parts = (("mlp", "MLP", 3), ("attention", "Attention", 3), ("optimizers", "adamw", 2))
+    for precision in ("bfloat16", "float32") if has_fast_bfloat16(_CPU) else ("float32",):
+        for hook, part, step in parts:
+            recipe = LADDER[step - 1].recipe.at_scale("sprint").changed({"precision": precision})
+            code = {"name": "restated.py", "text": f"{restated}\n{hook} = {part}\n"}
+            idea = recipe.changed({"code": code})
+            ours, theirs = (Workload(LadderTrainer, each, (0,)) for each in (idea, recipe))
+            own, built_in, _ = time_in_turns(ours, theirs, _CPU, 60, stock=False)
+            what = f"Tokens a second, step {step}'s sprint with restated {hook}, in {precision}"
+            report(what, own.tokens_per_s, built_in.tokens_per_s, "tokens/s", at_least=0.9)
 
 
 def small() -> None:

@@ -37,11 +37,11 @@ class Timing:
 
 
 def time_in_turns(
-    fast: Workload, plain: Workload, device: torch.device, rounds: int
+    fast: Workload, plain: Workload, device: torch.device, rounds: int, stock: bool = True
 ) -> tuple[Timing, Timing, Runtime]:
     """Both get the same seed, tokens and precision. A first round, which compiles, is not timed.
 
-    The plain one's process keeps the stock allocator, and threads that spin as usual.
+    With `stock`, the plain one's process keeps the usual allocator, and threads that spin as usual.
     """
     spawn = multiprocessing.get_context("spawn")
     with (
@@ -49,8 +49,9 @@ def time_in_turns(
         ProcessPoolExecutor(1, spawn) as ours,
         ProcessPoolExecutor(1, spawn) as theirs,
     ):
-        with mock.patch.dict(os.environ, machine.BRIEF_SPIN):  # its process starts here
-            runtime = ours.submit(Runtime.detect, fast.recipe, device).result()
+        with mock.patch.dict(os.environ, machine.BRIEF_SPIN):  # a process starts here
+            for process in (ours,) if stock else (ours, theirs):
+                runtime = process.submit(Runtime.detect, fast.recipe, device).result()
         started = ours.submit(_start, fast, Path(folder, "fast"), runtime)
         if device.type != "cpu":  # a GPU may not hold the peaks of both
             started.result()
