@@ -1,5 +1,6 @@
 """The functions that run in Modal's containers, where Dagster is not installed."""
 
+import functools
 import json
 import math
 import os
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -60,40 +61,19 @@ class DataReceipt:
     dataset: Dataset
 
 
-def train(ticket_id: str, text: str) -> str:
-    return answer(
-        SharedNotes(),
-        ticket_id,
-        lambda notes: _train(notes, codec.loads(Launch, text, "The job")),
-        _node_rank(),
-    )
+def _answering(work: Callable[[SharedNotes, str], str | None]) -> Callable[[str, str], str]:
+    """Modal calls it with a ticket's id, in whose place `work` gets the call's notes."""
+
+    @functools.wraps(work)
+    def function(ticket_id: str, text: str) -> str:
+        return answer(SharedNotes(), ticket_id, lambda notes: work(notes, text) or "", _node_rank())
+
+    return function
 
 
-def prepare(ticket_id: str, text: str) -> str:
-    return answer(
-        SharedNotes(),
-        ticket_id,
-        lambda notes: _prepare(notes, codec.loads(DataRequest, text, "The job")),
-    )
-
-
-def check_scripts(ticket_id: str, text: str) -> str:
-    return answer(
-        SharedNotes(), ticket_id, lambda _: _check_scripts(codec.loads(Launch, text, "The job"))
-    )
-
-
-def check_gpu(ticket_id: str, _: str) -> str:
-    return answer(SharedNotes(), ticket_id, _check_gpu)
-
-
-def probe(ticket_id: str, name: str) -> str:
-    """`name` is that of a scratch Dict and of a scratch volume."""
-    return answer(SharedNotes(name), ticket_id, lambda notes: _probe(notes, PurePosixPath(name)))
-
-
-def _train(notes: SharedNotes, launch: Launch) -> str:
-    home = _home()
+@_answering
+def train(notes: SharedNotes, text: str) -> None:
+    launch, home = codec.loads(Launch, text, "The job"), _home()
     relay = Relay(notes, home, [job.run for job in launch.jobs] if _node_rank() == 0 else [])
     node = _place(notes, launch, relay)
     _divide_threads(launch.hardware.procs)
@@ -127,7 +107,6 @@ def _train(notes: SharedNotes, launch: Launch) -> str:
     if node.rank == 0:
         _await_commits(node)
         _remember_hashes([job.run for job in launch.jobs], home).join(_REMEMBER_S)
-    return ""
 
 
 def _node_rank() -> int:
@@ -211,8 +190,9 @@ def _remember_hashes(runs: Sequence[RunId], home: Path) -> threading.Thread:
     return thread
 
 
-def _prepare(notes: SharedNotes, request: DataRequest) -> str:
-    root = _home() / layout.DATA
+@_answering
+def prepare(notes: SharedNotes, text: str) -> str:
+    request, root = codec.loads(DataRequest, text, "The job"), _home() / layout.DATA
     reported_at = 0.0
 
     def report(task: str, done: int, total: int | None) -> None:
@@ -230,7 +210,9 @@ def _prepare(notes: SharedNotes, request: DataRequest) -> str:
     return codec.dumps(dataset)
 
 
-def _check_scripts(launch: Launch) -> str:
+@_answering
+def check_scripts(_: SharedNotes, text: str) -> None:
+    launch = codec.loads(Launch, text, "The job")
     for job in launch.jobs:
         check = subprocess.run(
             [launchers.python_for(launch, job.run), "-P", "-m", "training_code.scripts.check"],
@@ -243,10 +225,10 @@ def _check_scripts(launch: Launch) -> str:
             raise SpeedrunError(
                 f"{job.run.asset} cannot start, so no GPU was rented.\n{check.stderr.strip()}"
             )
-    return ""
 
 
-def _check_gpu(notes: SharedNotes) -> str:
+@_answering
+def check_gpu(notes: SharedNotes, _: str) -> None:
     command, report = [sys.executable, "-u", "-m", "training_code.gpu_check"], ""
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
@@ -256,7 +238,11 @@ def _check_gpu(notes: SharedNotes) -> str:
             _leave(notes, "progress", report)
     if check.returncode:
         raise SpeedrunError(f"The check exited with status {check.returncode}.")
-    return ""
+
+
+def probe(ticket_id: str, name: str) -> str:
+    """`name` is that of a scratch Dict and of a scratch volume."""
+    return answer(SharedNotes(name), ticket_id, lambda notes: _probe(notes, PurePosixPath(name)))
 
 
 def _probe(notes: SharedNotes, volume: PurePosixPath) -> str:

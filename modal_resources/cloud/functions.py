@@ -66,7 +66,7 @@ def for_data() -> tuple[modal.App, Function]:
     return _define(
         modal.App("speedrun-data"),
         container.prepare,
-        images.for_data(),
+        images.with_layers("preparing"),
         shares=2,
         timeout_s=_DATA_TIMEOUT_S,
         volumes=[layout.DATA],
@@ -78,7 +78,7 @@ def for_gpu_check(hardware: Hardware) -> tuple[modal.App, Function]:
     return _define(
         modal.App("speedrun-gpu-check"),
         container.check_gpu,
-        images.for_gpu_check(),
+        images.with_layers("training", "flash-attention-3"),
         gpu=f"{hardware.device}:{hardware.procs}",
         shares=GPU_CHECK_SHARES * hardware.procs,
         timeout_s=GPU_CHECK_TIMEOUT_S,
@@ -89,7 +89,7 @@ def for_probe(volume: PurePosixPath) -> tuple[modal.App, Function]:
     return _define(
         modal.App("speedrun-doctor"),
         container.probe,
-        images.for_probes(),
+        images.with_layers(),
         shares=1,
         timeout_s=_PROBE_TIMEOUT_S,
         volumes=[volume],

@@ -32,16 +32,8 @@ def pins(layer: str) -> list[str]:
     return [*(line for line in lines if "==" in line), *_WHEELS.get(layer, ())]
 
 
-def for_probes() -> modal.Image:
-    return _with_code(_install(modal.Image.debian_slim(PYTHON), "supervising"))
-
-
-def for_data() -> modal.Image:
-    return _with_code(_install(modal.Image.debian_slim(PYTHON), "supervising", "preparing"))
-
-
-def for_gpu_check() -> modal.Image:
-    return _with_code(_install(_single_node(), "flash-attention-3"))
+def with_layers(*layers: str) -> modal.Image:
+    return _with_code(_slim(*layers))
 
 
 def for_launch(launch: Launch, scratch: Path) -> modal.Image:
@@ -51,7 +43,7 @@ def for_launch(launch: Launch, scratch: Path) -> modal.Image:
         image = _from_dockerfile(launch, shared.dockerfile, scratch)
     else:
         version = shared.cuda or (_CLUSTERS_CUDA if hardware.nodes > 1 else None)
-        image = _with_toolkit(version) if version else _single_node()
+        image = _with_toolkit(version) if version else _slim("training")
     image = _install(image, *shared.extras, *(["ray"] if hardware.launcher == "ray" else []))
     # As pip does. By default uv would take every package from the first index that has any version.
     options = [*_indexes(shared), "--index-strategy=unsafe-best-match"] if shared.index_urls else []
@@ -74,23 +66,20 @@ def virtual_environment(folder: str, environment: Environment) -> list[str]:
         "sep=chr(10), file=open(top + '/image.pth', 'w'))"
     )
     pip = (f"{folder}/bin/python", "-m", "pip", "install", "--no-cache-dir")
-    extras = [pin for extra in environment.extras for pin in pins(extra)]
-    commands = [
+    commands: list[tuple[str, ...]] = [
         ("python", "-m", "venv", "--without-pip", folder),
         ("python", "-c", inherit, folder),
-        *([(*pip, "--no-deps", *extras)] if extras else []),
-        *(
-            [(*pip, *_indexes(environment), "--", *environment.packages)]
-            if environment.packages
-            else []
-        ),
     ]
+    if extras := [pin for extra in environment.extras for pin in pins(extra)]:
+        commands.append((*pip, "--no-deps", *extras))
+    if environment.packages:
+        commands.append((*pip, *_indexes(environment), "--", *environment.packages))
     return [shlex.join(command) for command in commands]
 
 
-def _single_node() -> modal.Image:
+def _slim(*layers: str) -> modal.Image:
     """It has the C compiler that Triton needs, and torch's wheels bring CUDA."""
-    return _install(modal.Image.debian_slim(PYTHON), "supervising", "training")
+    return _install(modal.Image.debian_slim(PYTHON), "supervising", *layers)
 
 
 def _indexes(environment: Environment) -> list[str]:
