@@ -70,8 +70,8 @@ class Runs:
         if run in self._finished:  # its records never change again
             return self._finished[run]
         try:
-            job = self._read(Job, (folder := run.path) / layout.JOB)
-            opened = Run(run, job, self._read(Result, folder / layout.RESULT))
+            job = self.read(Job, (folder := run.path) / layout.JOB)
+            opened = Run(run, job, self.read(Result, folder / layout.RESULT))
         except codec.DamagedError as error:
             return Run(run, problem=str(error))
         if opened.job and opened.result:
@@ -142,11 +142,11 @@ class Runs:
         return sorted(e.path for e in entries if e.path.name.endswith((".json", ".json.gz")))
 
     def ledger(self, run: RunId) -> Ledger:
-        return self._read(Ledger, run.path / layout.LEDGER) or Ledger()
+        return self.read(Ledger, run.path / layout.LEDGER) or Ledger()
 
     def ending(self, run: RunId) -> Ending | None:
         try:
-            return self._read(Ending, run.path / layout.ENDING)
+            return self.read(Ending, run.path / layout.ENDING)
         except (codec.DamagedError, codec.NewerFormatError) as error:
             return Ending("failed", str(error))
 
@@ -155,15 +155,15 @@ class Runs:
         intact = (run for run in reversed(candidates) if not self.damage(run.result))
         return next(intact, candidates[-1])
 
-    def _is_a_copy(self, run: Run) -> bool:
-        made_on = run.job.placement.get("target") if run.job else None
-        return self._target is not None and made_on not in (None, self._target)
-
-    def _read(self, cls: type[T], path: PurePosixPath) -> T | None:
+    def read(self, cls: type[T], path: PurePosixPath) -> T | None:
         try:
             return codec.loads(cls, self.store.read(path), self.store.locate(path))
         except FileNotFoundError:
             return None
+
+    def _is_a_copy(self, run: Run) -> bool:
+        made_on = run.job.placement.get("target") if run.job else None
+        return self._target is not None and made_on not in (None, self._target)
 
     def _folders(self, path: PurePosixPath) -> list[str]:
         names = (entry.path.name for entry in self.store.entries(path) if entry.is_dir)

@@ -3,7 +3,6 @@
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
@@ -65,6 +64,7 @@ class ModalBackend:
         self._shared = SharedNotes()
         self._inboxes: dict[str, ModalInbox] = {}
         self.store = ModalStore(home / DOWNLOADS, self._shared)
+        self._runs = Runs(self.store)
 
     def prepare(self, source: Source, need: Need, on_progress: OnProgress) -> Dataset:
         if source.on_hub:
@@ -91,7 +91,7 @@ class ModalBackend:
                 return False
             if self._inbox(call).post(launch.jobs[0]):
                 return True
-            call.wait(lambda _: None)  # it has just closed, and holds its claims until it ends
+            call.wait()  # it has just closed, and holds its claims until it ends
         with translated(), tempfile.TemporaryDirectory() as scratch:
             app, function = functions.for_launch(launch, Path(scratch))  # which needs the secrets
             self._check_scripts(launch)
@@ -109,14 +109,14 @@ class ModalBackend:
         if call := self._worker(worker):
             self._inbox(call).post(None)
             if wait:
-                call.wait(lambda _: None)
+                call.wait()
 
     @patient
     def is_live(self, run: RunId) -> bool:
         return self._holds(self._call(run), run)
 
     def follow(self, run: RunId) -> Iterator[Sequence[Event]]:
-        call, listener, announced = self._call(run), Listener(self.store, run), None
+        call, listener, announced = self._call(run), Listener(self._runs, run), None
         while call:
             try:
                 if not self._holds(call, run):
@@ -134,12 +134,12 @@ class ModalBackend:
 
     @patient
     def ending(self, run: RunId) -> Ending:
-        path, call = run.path / layout.ENDING, self._call(run)
+        call = self._call(run)
         # Before the file: to node 0, an end that another node caused looks like being stopped.
-        if call and (failure := call.failure()):
+        if call and (failure := call.notes.get("failure")):
             return Ending("failed", f"{failure} See {call.ticket.page}.")
-        with suppress(FileNotFoundError):
-            return codec.loads(Ending, self.store.read(path), self.store.locate(path))
+        if ending := self._runs.read(Ending, run.path / layout.ENDING):
+            return ending
         if call is None or call.notes.get("stop"):
             return STOPPED
         reply = call.poll()
@@ -188,12 +188,8 @@ class ModalBackend:
                 self._shared, *functions.for_script_check(launch, Path(scratch)), argument
             )
         assert call
-        try:
-            reply = call.wait(lambda _: None)
-        finally:  # an interruption must not leave it running unseen
-            call.stop(grace_s=0)
-        if reply.error:
-            raise SpeedrunError(reply.error)
+        if error := call.wait_or_stop().error:
+            raise SpeedrunError(error)
 
     def _call(self, run: RunId) -> Call | None:
         return calls.holder(self._shared, str(run))
@@ -212,12 +208,9 @@ class ModalBackend:
 
     def _has_arrived(self, run: RunId) -> bool:
         """In the middle of a launch each volume is committed in the background, in its own time."""
-        path = run.path / layout.RESULT
-        try:
-            result = codec.loads(Result, self.store.read(path), self.store.locate(path))
-        except FileNotFoundError:
-            return self.store.exists(run.path / layout.ENDING)  # it was given up
-        return not Runs(self.store).damage(result, thorough=False)
+        if result := self._runs.read(Result, run.path / layout.RESULT):
+            return not self._runs.damage(result, thorough=False)
+        return self.store.exists(run.path / layout.ENDING)  # it was given up
 
     def _open_runs(self, launch: Launch) -> bool:
         """List the runs while they queue. False if another client has finished them meanwhile."""

@@ -65,14 +65,10 @@ class Call:
         with translated():
             return _reply_of(call_id) if call_id else None
 
-    def failure(self) -> str | None:
-        """The first error that any of its containers met."""
-        return self.notes.get("failure")
-
     def has_started(self) -> bool:
         return self.notes.get("started") is not None
 
-    def wait(self, on_progress: Callable[[str], None]) -> Reply:
+    def wait(self, on_progress: Callable[[str], None] = lambda _: None) -> Reply:
         shown = None
         while True:
             reply = patient(self.poll)()
@@ -81,6 +77,13 @@ class Call:
             if reply:
                 return reply
             time.sleep(POLL_S)
+
+    def wait_or_stop(self, on_progress: Callable[[str], None] = lambda _: None) -> Reply:
+        """An interruption does not leave it running unseen."""
+        try:
+            return self.wait(on_progress)
+        finally:
+            self.stop(grace_s=0)
 
     @patient
     def stop(self, grace_s: float) -> None:

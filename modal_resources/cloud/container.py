@@ -84,7 +84,7 @@ def train(notes: SharedNotes, text: str) -> None:
         if launch.worker:  # its client waits for this result, and the ranks for that client
             _commit(layout.RUNS)
             _remember_hashes([run], home)
-        relay.move_on(run)
+        relay.passed.append(run)
 
     try:
         with relay.running(), _ray_dashboard(launch, node, home) as node:

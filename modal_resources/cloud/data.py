@@ -69,10 +69,7 @@ def download(
             last_check=lambda: _ready(shared, store, request) is None,
         )
         if call:
-            try:
-                reply = call.wait(report)
-            finally:  # an interruption must not leave it running unseen. Whole shards are kept.
-                call.stop(grace_s=0)
+            reply = call.wait_or_stop(report)  # whole shards are kept
             if reply.error:
                 raise SpeedrunError(reply.error)
             return codec.loads(Dataset, reply.text, "The container's reply")

@@ -35,10 +35,11 @@ def run() -> Iterator[ProbeResult]:
     name = f"speedrun-doctor-{uuid.uuid4().hex[:8]}"
     with tempfile.TemporaryDirectory() as downloads:
         probes = _Probes(name, Path(downloads))
+        *in_order, clean_up = (getattr(probes, n) for n in vars(_Probes) if not n.startswith("_"))
         try:
-            yield from map(_attempt, probes.in_order)
+            yield from map(_attempt, in_order)
         finally:  # also after Ctrl-C
-            removal = _attempt(probes.scratch_objects_are_removed)
+            removal = _attempt(clean_up)
         yield removal
 
 
@@ -53,10 +54,7 @@ def check_gpu(hardware: Hardware, on_output: Callable[[str], None]) -> str | Non
 
     call = calls.start(SharedNotes(), *functions.for_gpu_check(hardware), "")
     assert call, "it claims nothing, so nothing can stand in its way"
-    try:
-        return call.wait(show).error
-    finally:
-        call.stop(grace_s=0)
+    return call.wait_or_stop(show).error
 
 
 def _attempt(probe: Callable[[], str]) -> ProbeResult:
@@ -86,28 +84,13 @@ def _raw(request: Callable[[], object]) -> str:
 
 
 class _Probes:
-    """Each returns what it saw, or raises. Later ones build on what earlier ones made."""
+    """Each public method returns what it saw, or raises. They build on each other, in order."""
 
     def __init__(self, name: str, downloads: Path) -> None:
         self._name, self._top, self._shared = name, PurePosixPath(name), SharedNotes(name)
         self._store = ModalStore(downloads, self._shared, [self._top])
         self._volume = modal.Volume.from_name(name)
         self._calls: list[calls.Call] = []
-        self.in_order = (
-            self.a_missing_dict_is_empty,
-            self.the_first_writer_of_a_key_wins,
-            self.a_missing_volume_is_empty,
-            self.an_upload_is_listed_and_read,
-            self.a_missing_folder_is_empty,
-            self.a_missing_file_is_not_found,
-            self.removing_a_missing_file_is_harmless,
-            self.a_folder_is_removed,
-            self.a_spawned_call_outlives_its_client,
-            self.a_second_launch_is_refused,
-            self.a_commit_reaches_the_client,
-            self.another_client_attaches,
-            self.a_cancelled_call_ends,
-        )
 
     def a_missing_dict_is_empty(self) -> str:
         _expect(patient(self._shared.get)("key"), None)
@@ -161,7 +144,7 @@ class _Probes:
         call = calls.holder(SharedNotes(self._name), "first")
         if call is None:
             raise SpeedrunError("The claim of the running call was not found.")
-        _expect(call.wait(lambda progress: None), calls.Reply("done"))
+        _expect(call.wait(), calls.Reply("done"))
         return _expect(patient(call.poll)(), calls.Reply("done"))  # for a client that comes later
 
     def a_cancelled_call_ends(self) -> str:

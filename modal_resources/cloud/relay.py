@@ -6,13 +6,13 @@ to the file on the volume for whatever came before it. A warm worker's jobs go t
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from modal_resources.backend import Store
 from modal_resources.cloud.calls import POLL_S
 from modal_resources.cloud.notes import SharedNotes
+from modal_resources.runs import Runs
 from training_code.errors import SpeedrunError, UnavailableError
 from training_code.runs import codec, events, layout
 from training_code.runs.events import Event
@@ -26,20 +26,14 @@ _CLOSED = "closed"
 class Relay:
     """The container's end. It has a thread, so that a slow API never delays the cost cap."""
 
-    def __init__(self, notes: SharedNotes, home: Path, runs: Sequence[RunId]) -> None:
-        self._notes, self._home, self._runs = notes, home, list(runs)
+    def __init__(self, notes: SharedNotes, home: Path, runs: list[RunId]) -> None:
+        self._notes, self._home, self.runs = notes, home, runs
         self._sent: dict[str, str] = {}
-        self._passed: list[RunId] = []
+        self.passed: list[RunId] = []
+        """Those that are done, while the call goes on to the next."""
         self.stop_requested = threading.Event()
         self.failure: str | None = None
         """The error with which another node has left the cluster."""
-
-    def move_on(self, run: RunId) -> None:
-        """The run is done, and the call goes on to the next."""
-        self._passed.append(run)
-
-    def follow(self, run: RunId) -> None:
-        self._runs.append(run)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -57,9 +51,9 @@ class Relay:
             ended.set()
 
     def _exchange(self) -> None:
-        passed = set(self._passed)
+        passed = set(self.passed)
         news = {f"passed/{run}": "yes" for run in passed}
-        news |= {f"events/{run}": self._tail(run) for run in self._runs[:] if run not in passed}
+        news |= {f"events/{run}": self._tail(run) for run in self.runs[:] if run not in passed}
         with suppress(SpeedrunError):  # the next round tries again
             if self._notes.get("stop"):
                 self.stop_requested.set()
@@ -111,15 +105,15 @@ class ModalInbox:
         self._number += 1
         job = codec.loads(Job, note, "The client's message")
         if self._relay:
-            self._relay.follow(job.run)
+            self._relay.runs.append(job.run)
         return job
 
 
 class Listener:
     """The client's end. It gives each event once."""
 
-    def __init__(self, store: Store, run: RunId) -> None:
-        self._store, self._run = store, run
+    def __init__(self, runs: Runs, run: RunId) -> None:
+        self._runs, self._run = runs, run
         # With the time, since a restart numbers on from the last event that was committed.
         self._seen: set[tuple[int, float]] = set()
         self._next_seq = 0
@@ -133,10 +127,7 @@ class Listener:
         return earlier + (self._unseen(tail) if tail[0].seq <= self._next_seq else [])
 
     def from_volume(self) -> list[Event]:
-        path = self._run.path / layout.EVENTS
-        with suppress(FileNotFoundError):
-            return self._unseen(events.parse(self._store.read(path), self._store.locate(path)))
-        return []
+        return self._unseen(self._runs.events(self._run))
 
     def _unseen(self, stream: list[Event]) -> list[Event]:
         unseen = [event for event in stream if (event.seq, event.at) not in self._seen]
