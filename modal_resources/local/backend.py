@@ -60,9 +60,8 @@ class LocalBackend:
                     if not RunLock(self.home, run).acquire(footprint):
                         return False
                 self._open_runs(launch)
-                with inbox.calling(self.home, launch.worker) as caller:
-                    if caller and caller.hand_over(launch.jobs[0].run, footprint):
-                        return True
+                if launch.worker and inbox.hand_over(launch.worker, launch.jobs[0].run, footprint):
+                    return True
                 self._detach(launch, footprint, lock.fileno())
                 unless_detached.pop_all()
         except OSError as error:
@@ -73,9 +72,7 @@ class LocalBackend:
         return True
 
     def dismiss(self, worker: str, *, wait: bool) -> None:
-        with inbox.calling(self.home, worker) as caller:
-            if caller:
-                caller.dismiss(wait=wait)
+        inbox.dismiss(self.home, worker, wait=wait)
 
     def _open_runs(self, launch: Launch) -> None:
         for job in launch.jobs:

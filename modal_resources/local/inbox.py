@@ -1,8 +1,7 @@
 """How a client hands a run to a warm worker, by a Unix socket."""
 
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,35 +61,27 @@ class LocalInbox:
         return None
 
 
-class Caller:
-    """The client's end, connected to a worker that lives."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
-
-    def hand_over(self, run: RunId, holder: Footprint) -> bool:
-        with suppress(ConnectionError):
-            self._connection.sendall(codec.dumps(_Offer(run, holder.name)).encode())
-            return self._connection.recv(_MESSAGE_BYTES) == _TAKEN
-        return False
-
-    def dismiss(self, *, wait: bool) -> None:
-        with suppress(ConnectionError):
-            self._connection.sendall(_DISMISSAL)
-            if wait:
-                self._connection.recv(1)
+def hand_over(worker: str, run: RunId, holder: Footprint) -> bool:
+    offer = codec.dumps(_Offer(run, holder.name)).encode()
+    return _tell(holder.home, worker, offer, wait=True) == _TAKEN
 
 
-@contextmanager
-def calling(home: Path, worker: str | None) -> Iterator[Caller | None]:
-    with socket.socket(socket.AF_UNIX) as connection:
-        caller = None
-        with suppress(FileNotFoundError, ConnectionError, PermissionError):
-            if worker:
-                footprint = Footprint(home, _address(home, worker).read_text())
-                connection.connect(str(footprint.scratch / _SOCKET))
-                caller = Caller(connection)
-        yield caller
+def dismiss(home: Path, worker: str, *, wait: bool) -> None:
+    _tell(home, worker, _DISMISSAL, wait=wait)
+
+
+def _tell(home: Path, worker: str, message: bytes, *, wait: bool) -> bytes:
+    """The client's end. Returns the answer, which is empty if the worker is gone or has ended."""
+    with (
+        socket.socket(socket.AF_UNIX) as connection,
+        suppress(FileNotFoundError, ConnectionError, PermissionError),
+    ):
+        footprint = Footprint(home, _address(home, worker).read_text())
+        connection.connect(str(footprint.scratch / _SOCKET))
+        connection.sendall(message)
+        if wait:
+            return connection.recv(_MESSAGE_BYTES)
+    return b""
 
 
 def _address(home: Path, worker: str) -> Path:

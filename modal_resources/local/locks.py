@@ -108,12 +108,9 @@ class RunLock:
 
     def is_held(self) -> bool:
         """If it is not, then no process is left that writes to the run."""
-        try:
-            file = self.path.open("rb")
-        except FileNotFoundError:
-            return False
-        with file:
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
             return not try_lock(file.fileno(), fcntl.LOCK_SH) or self._has_a_living_holder()
+        return False
 
     @property
     def holder(self) -> str:
