@@ -23,7 +23,9 @@ from modal_resources.cloud.faults import patient
 from modal_resources.cloud.notes import SharedNotes
 from modal_resources.cloud.relay import ModalInbox, Relay
 from modal_resources.cloud.store import ModalStore
-from modal_resources.supervisor import RAY_DASHBOARD_PORT, Node, launchers, supervise
+from modal_resources.supervisor import launchers
+from modal_resources.supervisor.node import Node
+from modal_resources.supervisor.protocol import supervise
 from training_code.data import hashes, sources
 from training_code.data.spec import Dataset, Need, Source
 from training_code.errors import SpeedrunError, UnavailableError
@@ -87,7 +89,7 @@ def train(notes: SharedNotes, text: str) -> None:
         relay.passed.append(run)
 
     try:
-        with relay.running(), _ray_dashboard(launch, node, home) as node:
+        with relay.running(), _ray_dashboard(launch, node, home):
             supervise(
                 launch,
                 home,
@@ -100,7 +102,7 @@ def train(notes: SharedNotes, text: str) -> None:
             )
     finally:  # also on a preemption, which leaves 30 s: the checkpoint first, the cache if it can
         _commit(layout.RUNS, layout.TRACES, layout.DATA)
-        node.mailbox.put(f"committed-{node.rank}", "yes")
+        node.mailbox[f"committed-{node.rank}"] = "yes"
         if node.rank == 0:
             cache.save()
             _commit(layout.RUNS)
@@ -147,7 +149,7 @@ class _Mailbox:
             return self.shared.get(key)
         return None
 
-    def put(self, key: str, value: str, /) -> None:
+    def __setitem__(self, key: str, value: str, /) -> None:
         _leave(self.shared, key, value)
 
 
@@ -157,15 +159,15 @@ def _leave(notes: SharedNotes, key: str, note: str) -> None:
 
 
 @contextmanager
-def _ray_dashboard(launch: Launch, node: Node, home: Path) -> Iterator[Node]:
+def _ray_dashboard(launch: Launch, node: Node, home: Path) -> Iterator[None]:
     if not (launch.ray_dashboard and launch.hardware.launcher == "ray" and node.rank == 0):
-        yield node
+        yield
         return
-    with modal.forward(RAY_DASHBOARD_PORT) as tunnel:
+    with modal.forward(launchers.RAY_DASHBOARD_PORT) as tunnel:
         run_dir = home / launch.jobs[0].run.path
         message = f"Ray's dashboard is public at {tunnel.url}. Its token is in {layout.OUTPUT}."
         EventWriter(run_dir / layout.EVENTS).emit("warning", message=message)
-        yield replace(node, dashboard_host="0.0.0.0")
+        yield
 
 
 def _await_commits(node: Node) -> None:

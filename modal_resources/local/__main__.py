@@ -18,9 +18,9 @@ from modal_resources.local import devices
 from modal_resources.local.backend import LAUNCH, POLL_S
 from modal_resources.local.inbox import LocalInbox
 from modal_resources.local.locks import Footprint, RunLock
-from modal_resources.supervisor import Node, supervise
 from modal_resources.supervisor.accounting import Accounting
-from modal_resources.supervisor.protocol import STOPPED
+from modal_resources.supervisor.node import Node
+from modal_resources.supervisor.protocol import STOPPED, supervise
 from training_code.runs import codec, layout
 from training_code.runs.events import EventWriter
 from training_code.runs.layout import RunId

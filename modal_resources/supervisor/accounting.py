@@ -12,7 +12,7 @@ from pathlib import Path
 from modal_resources.backend import Launch
 from modal_resources.supervisor.launchers import CODE_ROOT
 from training_code.runs import codec, layout
-from training_code.runs.files import publishing
+from training_code.runs.files import publish
 from training_code.runs.jobs import Job
 from training_code.runs.layout import RunId
 from training_code.runs.results import Ending, Meter, read_ledger
@@ -99,8 +99,7 @@ class Accounting:
     def _prepare(self, job: Job) -> None:
         for half_written in self._folder(job).rglob(".*.partial"):  # by a killed attempt
             half_written.unlink(missing_ok=True)
-        with publishing(self._folder(job) / layout.SOURCE) as scratch:
-            scratch.write_bytes(self._source)
+        publish(self._folder(job) / layout.SOURCE, self._source)
 
     @functools.cached_property
     def _source(self) -> bytes:

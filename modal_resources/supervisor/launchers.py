@@ -1,7 +1,6 @@
 """The command that starts a node's ranks, and the environment that they run in."""
 
 import os
-import re
 import secrets
 import shlex
 import socket
@@ -17,11 +16,11 @@ import psutil
 
 import training_code
 from modal_resources.backend import Launch
-from modal_resources.hardware.choose import Hardware
 from modal_resources.supervisor.node import Node
 from training_code.engine import failures, job_queue
 from training_code.runs import telemetry
-from training_code.runs.jobs import ScriptJob
+from training_code.runs.files import slug
+from training_code.runs.jobs import Job, ScriptJob
 from training_code.runs.layout import RunId
 from training_code.runs.machine import BRIEF_SPIN, usable_cores
 from training_code.scripts.environment import inherited as for_scripts
@@ -61,16 +60,14 @@ def python_for(launch: Launch, run: RunId) -> Path:
 
 
 def command(
-    launch: Launch,
-    node: Node,
-    rendezvous: Rendezvous,
-    specs: Sequence[Path],
-    python: Path,
-    script: ScriptJob | None = None,
+    launch: Launch, node: Node, rendezvous: Rendezvous, job: Job, specs: Sequence[Path]
 ) -> list[str]:
-    hardware, offer = launch.hardware, []
+    """`job` is the first of those that share it."""
+    hardware, python, offer = launch.hardware, python_for(launch, job.run), []
     nodes, procs, meeting = hardware.nodes, hardware.procs, node.addresses[0]
-    if script and script.ray_job:  # one rank submits it, and Ray shares out the machines
+    if (
+        isinstance(job, ScriptJob) and job.ray_job
+    ):  # one rank submits it, and Ray shares out the machines
         cores = max(1, usable_cores() // (nodes if node.on_loopback else 1))
         offer = [f"--cores={cores}", f"--gpus={procs * hardware.on_gpu}"]
         nodes, procs, meeting = 1, 1, "127.0.0.1"
@@ -85,30 +82,26 @@ def command(
     ]
     if launch.hardware.launcher == "torchrun":
         return torchrun
+    host = "0.0.0.0" if hardware.target == "modal" else "127.0.0.1"  # a tunnel cannot use loopback
     return [
         *(str(python) if offer else sys.executable, "-m", "modal_resources.supervisor.ray_node"),
         *offer,
         f"--rank={node.rank}",
         f"--port={rendezvous.ray_port}",
         f"--raylet-port={rendezvous.raylet_port}",
-        *([f"--dashboard-host={node.dashboard_host}"] if launch.ray_dashboard else []),
+        *([f"--dashboard-host={host}"] if launch.ray_dashboard else []),
         *(f"--address={address}" for address in node.addresses),
         *("--", *torchrun),
     ]
 
 
 def environment(
-    hardware: Hardware,
-    node: Node,
-    rendezvous: Rendezvous,
-    cache: Path,
-    scratch: Path,
-    python: Path,
-    script: ScriptJob | None = None,
+    launch: Launch, node: Node, rendezvous: Rendezvous, job: Job, cache: Path, scratch: Path
 ) -> dict[str, str]:
     """This process's environment, with defaults for what the user has not set."""
+    hardware, script = launch.hardware, job if isinstance(job, ScriptJob) else None
     ranks_here = hardware.ranks if node.on_loopback else hardware.procs
-    cache /= re.sub(r"[^\w.]+", "-", f"{hardware.device} torch {metadata.version('torch')}")
+    cache /= slug(f"{hardware.device} torch {metadata.version('torch')}")
     defaults = telemetry.OFF | {
         **BRIEF_SPIN,
         "SPEEDRUN_DEVICE": "cuda" if hardware.on_gpu else "cpu",
@@ -129,7 +122,7 @@ def environment(
         job_queue.FOLDER: str(scratch / QUEUE),
         "PYTHONPATH": python_path(CODE_ROOT),
         "PYTHONUNBUFFERED": "1",
-        "PATH": os.pathsep.join([str(python.parent), *os.get_exec_path()]),
+        "PATH": os.pathsep.join([str(python_for(launch, job.run).parent), *os.get_exec_path()]),
     }
     if hardware.launcher == "ray":
         required |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": rendezvous.ray_token}

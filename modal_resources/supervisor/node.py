@@ -16,12 +16,7 @@ class Mailbox(Protocol):
 
     def get(self, key: str, /) -> str | None: ...
 
-    def put(self, key: str, value: str, /) -> None: ...
-
-
-class MemoryMailbox(dict[str, str]):
-    def put(self, key: str, value: str, /) -> None:
-        self[key] = value
+    def __setitem__(self, key: str, value: str, /) -> None: ...
 
 
 class Inbox(Protocol):
@@ -38,9 +33,7 @@ class Node:
     rank: int = 0
     addresses: tuple[str, ...] = ("127.0.0.1",)
     """Every node's IP address, by rank. Ray needs IPv4."""
-    mailbox: Mailbox = field(default_factory=MemoryMailbox)
-    dashboard_host: str = "127.0.0.1"
-    """Where Ray's dashboard listens if the launch asks for it. A tunnel cannot reach loopback."""
+    mailbox: Mailbox = field(default_factory=dict)
 
     @property
     def on_loopback(self) -> bool:

@@ -96,34 +96,21 @@ class _Supervisor:
             stage = codec.loads(Stage, announcement, "Node 0's message")
             if not stage.runs:
                 return
-            self.node.mailbox.put(f"report-{number}-{self.node.rank}", codec.dumps(self.run(stage)))
+            self.node.mailbox[f"report-{number}-{self.node.rank}"] = codec.dumps(self.run(stage))
 
     def run(self, stage: Stage) -> Cause:
+        launch, node, rendezvous = self.launch, self.node, stage.rendezvous
+        first = next((job for job in launch.jobs if job.run == stage.runs[0]), launch.jobs[0])
+        self.runs = [] if launch.worker else list(stage.runs)
+        specs = [self.home / run.path / layout.JOB for run in self.runs]
+        command = launchers.command(launch, node, rendezvous, first, specs)
         # Away from the user's files, which could shadow modules. Ray's sockets need a short path.
         with tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True) as name:
             scratch = Path(name)
-            python = launchers.python_for(self.launch, stage.runs[0])
-            first = next(
-                (job for job in self.launch.jobs if job.run == stage.runs[0]), self.launch.jobs[0]
-            )
-            script = first if isinstance(first, ScriptJob) else None
-            self.runs = [] if self.launch.worker else list(stage.runs)
-            specs = [self.home / run.path / layout.JOB for run in self.runs]
-            command = launchers.command(
-                self.launch, self.node, stage.rendezvous, specs, python, script
-            )
-            variables = launchers.environment(
-                self.launch.hardware,
-                self.node,
-                stage.rendezvous,
-                self.cache,
-                scratch,
-                python,
-                script,
-            )
+            variables = launchers.environment(launch, node, rendezvous, first, self.cache, scratch)
             with closing(ProcessTree(command, variables, scratch)) as tree:
                 self.watch(stage, tree, scratch)
-                where = f"On node {self.node.rank}: " if len(self.node.addresses) > 1 else ""
+                where = f"On node {node.rank}: " if len(node.addresses) > 1 else ""
                 return diagnose(_failures(tree, scratch), tree.last_line, where)
 
     def watch(self, stage: Stage, tree: ProcessTree, scratch: Path) -> None:
@@ -139,7 +126,7 @@ class _Supervisor:
                 else:
                     halt = "stopped" if self.calls_halt(tree) else self.node.mailbox.get(key)
         finally:
-            self.node.mailbox.put(key, halt or "stopped")
+            self.node.mailbox[key] = halt or "stopped"
             tree.stop_ranks(lambda: self.record(stage, tree), LINGER_S if halt == "failed" else 0.0)
             self.record(stage, tree)
 
@@ -225,7 +212,7 @@ class _Leader(_Supervisor):
     def pass_on(self, key: str, queue: Path) -> None:
         if not self.at_work() and not self.await_job():
             jobs = self.accounting.unfinished
-            self.node.mailbox.put(key, codec.dumps(jobs[0]) if jobs else _NO_MORE)
+            self.node.mailbox[key] = codec.dumps(jobs[0]) if jobs else _NO_MORE
         super().pass_on(key, queue)
 
     def run_everywhere(self, stage: Stage) -> Ending | None:
@@ -249,7 +236,7 @@ class _Leader(_Supervisor):
         return ending
 
     def announce(self, stage: Stage) -> None:
-        self.node.mailbox.put(f"stage-{stage.number}", codec.dumps(stage))
+        self.node.mailbox[f"stage-{stage.number}"] = codec.dumps(stage)
 
     def record(self, stage: Stage, tree: ProcessTree) -> None:
         super().record(stage, tree)

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from modal_resources.hardware.choose import Hardware
-from modal_resources.supervisor import Node, launchers
+from modal_resources.supervisor import launchers
+from modal_resources.supervisor.node import Node
 from tests.support.launches import job, launch
 from training_code.runs import telemetry
 
@@ -26,13 +27,14 @@ def eight_bare_cores(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-def environment(hardware, node):
-    return launchers.environment(hardware, node, RENDEZVOUS, Path("/cache"), Path(), Path())
+def environment(hardware, node, cache=Path("/cache"), scratch=Path()):
+    plan = replace(launch(one := job("one")), hardware=hardware)
+    return launchers.environment(plan, node, RENDEZVOUS, one, cache, scratch)
 
 
 def test_inductor_reaches_a_cache_with_spaces_in_its_path_through_a_link(tmp_path):
     cache = tmp_path / "Ann's home"
-    variables = launchers.environment(CPU, HERE, RENDEZVOUS, cache, tmp_path, Path())
+    variables = environment(CPU, HERE, cache, tmp_path)
     given = Path(variables["TORCHINDUCTOR_CACHE_DIR"])
     assert given.parent == tmp_path and given.is_dir() and given.resolve().is_relative_to(cache)
 
@@ -77,10 +79,10 @@ def test_what_the_user_has_set_stays(monkeypatch, name):
 
 
 @pytest.mark.parametrize("asked", [False, True])
-def test_rays_dashboard_leaves_loopback_only_when_asked_for(asked):
-    plan = launch(job("one"), nodes=2, launcher="ray", ray_dashboard=asked)
-    command = launchers.command(
-        plan, replace(APART, dashboard_host="192.0.2.2"), RENDEZVOUS, [], Path()
-    )
-    assert ("--dashboard-host=192.0.2.2" in command) == asked
+@pytest.mark.parametrize(("target", "host"), [("modal", "0.0.0.0"), ("local", "127.0.0.1")])
+def test_rays_dashboard_leaves_loopback_only_when_asked_for(asked, target, host):
+    plan = launch(one := job("one"), ray_dashboard=asked)
+    plan = replace(plan, hardware=replace(CPU, target=target, launcher="ray"))
+    command = launchers.command(plan, APART, RENDEZVOUS, one, [])
+    assert [word for word in command if "dashboard" in word] == [f"--dashboard-host={host}"] * asked
     assert RENDEZVOUS.ray_token not in " ".join(command)  # any user can read a command line

@@ -8,8 +8,9 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from modal_resources.supervisor import Node, accounting, process_tree, protocol, supervise
-from modal_resources.supervisor.node import MemoryMailbox
+from modal_resources.supervisor import accounting, process_tree, protocol
+from modal_resources.supervisor.node import Node
+from modal_resources.supervisor.protocol import supervise
 from tests.support.launches import install_stand_in, is_alive, job, launch
 from training_code.errors import SpeedrunError
 from training_code.runs import codec, layout
@@ -55,7 +56,7 @@ def carry_out(plan, home, node=None, **options):
 
 def run_cluster(homes, plan, **options):
     """Each node has a home of its own, as on Modal. Returns node 0's verdict."""
-    mailbox = MemoryMailbox()
+    mailbox = {}
     nodes = [Node(rank=rank, addresses=("127.0.0.1",) * 2, mailbox=mailbox) for rank in (0, 1)]
     for home in homes:
         submit(plan, home)
