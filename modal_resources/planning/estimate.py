@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from modal_resources.hardware.choose import Hardware
 from modal_resources.hardware.gpus import peak_tflops
 from modal_resources.planning.request import RunRequest
 from modal_resources.runs import FinishedRun, Runs
@@ -95,7 +94,7 @@ class Estimator:
         if not (isinstance(job, TrainJob) and isinstance(work, Recipe)):
             return Duration(0.0, 0.0, wall_s, basis)
         whole_s = final.train_time_s * job.recipe.steps / final.step  # it may have stopped
-        start_s = _start_s(request.hardware)
+        start_s = _START_S if request.hardware.target == "modal" else _CPU_START_S
         compile_s = max(wall_s - final.train_time_s - start_s, 0.0)
         if request.hardware.on_gpu and work.shape != job.recipe.shape:  # which is in no cache
             compile_s = max(compile_s, work.cold_compile_s * bool(work.compile))
@@ -104,10 +103,6 @@ class Estimator:
 
 def setup_s(recipe: Recipe) -> float:
     return _START_S + recipe.cold_compile_s * bool(recipe.compile)
-
-
-def _start_s(hardware: Hardware) -> float:
-    return _START_S if hardware.target == "modal" else _CPU_START_S
 
 
 def _published(experiment: Experiment, recipe: Recipe, tflops: float, ranks: int) -> Duration:

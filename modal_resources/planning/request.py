@@ -1,7 +1,7 @@
 """A request: one run as the settings describe it, checked and fingerprinted."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -68,15 +68,15 @@ class RunRequest:
     @functools.cached_property
     def key(self) -> RunKey:
         work, hardware = self.work, self.hardware
-        fields = identifying_fields(work) if isinstance(work, Recipe) else None
-        if fields and self.model_files:
-            fields["model"] = self.model_files
-        if fields and (parent := self.parent):
-            fields["init_from"] = (
+        values = identifying_fields(work) if isinstance(work, Recipe) else None
+        if values and self.model_files:
+            values["model"] = self.model_files
+        if values and (parent := self.parent):
+            values["init_from"] = (
                 parent.sha256 if isinstance(parent, Parent) else encode(parent.key)
             )
         return RunKey(
-            work=fields,
+            work=values,
             code=code_version_of(work),
             scale=self.scale,
             seed=self.seed,
@@ -137,16 +137,7 @@ class RunRequest:
             "part_of": self.part_of,
         }
         if isinstance(work := self.work, Script):
-            own = (
-                "script",
-                "files",
-                "args",
-                "env",
-                "secrets",
-                "val_tokens",
-                "reports_loss",
-                "ray_job",
-            )
+            own = (field.name for field in fields(ScriptJob) if field.name not in common)
             return ScriptJob(**common, **{name: getattr(work, name) for name in own})
         common |= {"checkpoint_every": settings.checkpoint_every, "continues": continues}
         return TrainJob(

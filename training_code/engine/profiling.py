@@ -19,7 +19,7 @@ from training_code.engine.runtime import Runtime
 from training_code.engine.wandb_tracker import Tracker
 from training_code.families import build_trainer
 from training_code.runs import layout, machine, trace_format
-from training_code.runs.files import Digest, publishing
+from training_code.runs.files import Digest, publish
 from training_code.runs.jobs import TraceJob
 from training_code.runs.results import TraceResult
 from training_code.runs.trace_format import trace_files, trace_name
@@ -118,5 +118,4 @@ def _save(own: bytes, folder: Path, runtime: Runtime) -> None:
     for earlier in trace_files(folder):  # an earlier attempt may have had more ranks
         earlier.unlink()
     for rank, content in enumerate(traces):
-        with publishing(folder / trace_name(rank)) as scratch:
-            scratch.write_bytes(content)
+        publish(folder / trace_name(rank), content)
