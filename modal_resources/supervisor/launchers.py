@@ -65,9 +65,8 @@ def command(
     """`job` is the first of those that share it."""
     hardware, python, offer = launch.hardware, python_for(launch, job.run), []
     nodes, procs, meeting = hardware.nodes, hardware.procs, node.addresses[0]
-    if (
-        isinstance(job, ScriptJob) and job.ray_job
-    ):  # one rank submits it, and Ray shares out the machines
+    if isinstance(job, ScriptJob) and job.ray_job:
+        # One rank submits it, and Ray shares out the machines.
         cores = max(1, usable_cores() // (nodes if node.on_loopback else 1))
         offer = [f"--cores={cores}", f"--gpus={procs * hardware.on_gpu}"]
         nodes, procs, meeting = 1, 1, "127.0.0.1"
@@ -80,7 +79,7 @@ def command(
         "--log-dir=torchrun",
         *("-m", "training_code", *map(str, specs)),
     ]
-    if launch.hardware.launcher == "torchrun":
+    if hardware.launcher == "torchrun":
         return torchrun
     host = "0.0.0.0" if hardware.target == "modal" else "127.0.0.1"  # a tunnel cannot use loopback
     return [
