@@ -33,7 +33,7 @@ class Node:
     rank: int = 0
     addresses: tuple[str, ...] = ("127.0.0.1",)
     """Every node's IP address, by rank. Ray needs IPv4."""
-    mailbox: Mailbox = field(default_factory=dict)
+    mailbox: Mailbox = field(default_factory=dict[str, str])
 
     @property
     def on_loopback(self) -> bool:
