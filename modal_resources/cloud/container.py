@@ -1,5 +1,6 @@
 """The functions that run in Modal's containers, where Dagster is not installed."""
 
+import functools
 import json
 import math
 import os
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -22,7 +23,9 @@ from modal_resources.cloud.faults import patient
 from modal_resources.cloud.notes import SharedNotes
 from modal_resources.cloud.relay import ModalInbox, Relay
 from modal_resources.cloud.store import ModalStore
-from modal_resources.supervisor import RAY_DASHBOARD_PORT, Node, launchers, supervise
+from modal_resources.supervisor import launchers
+from modal_resources.supervisor.node import Node
+from modal_resources.supervisor.protocol import supervise
 from training_code.data import hashes, sources
 from training_code.data.spec import Dataset, Need, Source
 from training_code.errors import SpeedrunError, UnavailableError
@@ -60,40 +63,19 @@ class DataReceipt:
     dataset: Dataset
 
 
-def train(ticket_id: str, text: str) -> str:
-    return answer(
-        SharedNotes(),
-        ticket_id,
-        lambda notes: _train(notes, codec.loads(Launch, text, "The job")),
-        _node_rank(),
-    )
+def _answering(work: Callable[[SharedNotes, str], str | None]) -> Callable[[str, str], str]:
+    """Modal calls it with a ticket's id, in whose place `work` gets the call's notes."""
+
+    @functools.wraps(work)
+    def function(ticket_id: str, text: str) -> str:
+        return answer(SharedNotes(), ticket_id, lambda notes: work(notes, text) or "", _node_rank())
+
+    return function
 
 
-def prepare(ticket_id: str, text: str) -> str:
-    return answer(
-        SharedNotes(),
-        ticket_id,
-        lambda notes: _prepare(notes, codec.loads(DataRequest, text, "The job")),
-    )
-
-
-def check_scripts(ticket_id: str, text: str) -> str:
-    return answer(
-        SharedNotes(), ticket_id, lambda _: _check_scripts(codec.loads(Launch, text, "The job"))
-    )
-
-
-def check_gpu(ticket_id: str, _: str) -> str:
-    return answer(SharedNotes(), ticket_id, _check_gpu)
-
-
-def probe(ticket_id: str, name: str) -> str:
-    """`name` is that of a scratch Dict and of a scratch volume."""
-    return answer(SharedNotes(name), ticket_id, lambda notes: _probe(notes, PurePosixPath(name)))
-
-
-def _train(notes: SharedNotes, launch: Launch) -> str:
-    home = _home()
+@_answering
+def train(notes: SharedNotes, text: str) -> None:
+    launch, home = codec.loads(Launch, text, "The job"), _home()
     relay = Relay(notes, home, [job.run for job in launch.jobs] if _node_rank() == 0 else [])
     node = _place(notes, launch, relay)
     _divide_threads(launch.hardware.procs)
@@ -104,10 +86,10 @@ def _train(notes: SharedNotes, launch: Launch) -> str:
         if launch.worker:  # its client waits for this result, and the ranks for that client
             _commit(layout.RUNS)
             _remember_hashes([run], home)
-        relay.move_on(run)
+        relay.passed.append(run)
 
     try:
-        with relay.running(), _ray_dashboard(launch, node, home) as node:
+        with relay.running(), _ray_dashboard(launch, node, home):
             supervise(
                 launch,
                 home,
@@ -120,14 +102,13 @@ def _train(notes: SharedNotes, launch: Launch) -> str:
             )
     finally:  # also on a preemption, which leaves 30 s: the checkpoint first, the cache if it can
         _commit(layout.RUNS, layout.TRACES, layout.DATA)
-        node.mailbox.put(f"committed-{node.rank}", "yes")
+        node.mailbox[f"committed-{node.rank}"] = "yes"
         if node.rank == 0:
             cache.save()
             _commit(layout.RUNS)
     if node.rank == 0:
         _await_commits(node)
         _remember_hashes([job.run for job in launch.jobs], home).join(_REMEMBER_S)
-    return ""
 
 
 def _node_rank() -> int:
@@ -168,7 +149,7 @@ class _Mailbox:
             return self.shared.get(key)
         return None
 
-    def put(self, key: str, value: str, /) -> None:
+    def __setitem__(self, key: str, value: str, /) -> None:
         _leave(self.shared, key, value)
 
 
@@ -178,15 +159,15 @@ def _leave(notes: SharedNotes, key: str, note: str) -> None:
 
 
 @contextmanager
-def _ray_dashboard(launch: Launch, node: Node, home: Path) -> Iterator[Node]:
+def _ray_dashboard(launch: Launch, node: Node, home: Path) -> Iterator[None]:
     if not (launch.ray_dashboard and launch.hardware.launcher == "ray" and node.rank == 0):
-        yield node
+        yield
         return
-    with modal.forward(RAY_DASHBOARD_PORT) as tunnel:
+    with modal.forward(launchers.RAY_DASHBOARD_PORT) as tunnel:
         run_dir = home / launch.jobs[0].run.path
         message = f"Ray's dashboard is public at {tunnel.url}. Its token is in {layout.OUTPUT}."
         EventWriter(run_dir / layout.EVENTS).emit("warning", message=message)
-        yield replace(node, dashboard_host="0.0.0.0")
+        yield
 
 
 def _await_commits(node: Node) -> None:
@@ -211,8 +192,9 @@ def _remember_hashes(runs: Sequence[RunId], home: Path) -> threading.Thread:
     return thread
 
 
-def _prepare(notes: SharedNotes, request: DataRequest) -> str:
-    root = _home() / layout.DATA
+@_answering
+def prepare(notes: SharedNotes, text: str) -> str:
+    request, root = codec.loads(DataRequest, text, "The job"), _home() / layout.DATA
     reported_at = 0.0
 
     def report(task: str, done: int, total: int | None) -> None:
@@ -230,7 +212,9 @@ def _prepare(notes: SharedNotes, request: DataRequest) -> str:
     return codec.dumps(dataset)
 
 
-def _check_scripts(launch: Launch) -> str:
+@_answering
+def check_scripts(_: SharedNotes, text: str) -> None:
+    launch = codec.loads(Launch, text, "The job")
     for job in launch.jobs:
         check = subprocess.run(
             [launchers.python_for(launch, job.run), "-P", "-m", "training_code.scripts.check"],
@@ -243,10 +227,10 @@ def _check_scripts(launch: Launch) -> str:
             raise SpeedrunError(
                 f"{job.run.asset} cannot start, so no GPU was rented.\n{check.stderr.strip()}"
             )
-    return ""
 
 
-def _check_gpu(notes: SharedNotes) -> str:
+@_answering
+def check_gpu(notes: SharedNotes, _: str) -> None:
     command, report = [sys.executable, "-u", "-m", "training_code.gpu_check"], ""
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
@@ -256,7 +240,11 @@ def _check_gpu(notes: SharedNotes) -> str:
             _leave(notes, "progress", report)
     if check.returncode:
         raise SpeedrunError(f"The check exited with status {check.returncode}.")
-    return ""
+
+
+def probe(ticket_id: str, name: str) -> str:
+    """`name` is that of a scratch Dict and of a scratch volume."""
+    return answer(SharedNotes(name), ticket_id, lambda notes: _probe(notes, PurePosixPath(name)))
 
 
 def _probe(notes: SharedNotes, volume: PurePosixPath) -> str:
