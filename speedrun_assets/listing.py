@@ -11,8 +11,6 @@ from speedrun_assets import checks, environment
 from speedrun_assets.catalog import Catalog
 from speedrun_assets.reports.captions import overrides
 from speedrun_assets.reports.figures import summarize
-from training_code.errors import SpeedrunError
-from training_code.recipes import EXPERIMENTS
 from training_code.runs.codec import encode
 from training_code.runs.jobs import TraceJob, TrainJob
 from training_code.runs.results import ScriptResult, TrainResult
@@ -36,7 +34,8 @@ def results(home: Folder | None = None, target: str | None = None) -> "pd.DataFr
     """
     import pandas as pd
 
-    runner, trainables, rows = _open(home, target), known_trainables(), []
+    runner, rows = _open(home, target), []
+    trainables = known_trainables(Catalog.despite_mistakes())
     for run in runner.runs.all():
         if isinstance(run.job, TraceJob):
             continue
@@ -105,12 +104,8 @@ def brief(run: Run, runner: Runner, trainable: Trainable | None) -> dict[str, An
     return figures | {"status": status, "steps": step or None, "error": error}
 
 
-def known_trainables() -> dict[str, Trainable]:
-    """A search's trials are told from its parent. A mistake in the file hides no run."""
-    try:
-        catalog = Catalog.load()
-    except SpeedrunError:
-        return dict(EXPERIMENTS)
+def known_trainables(catalog: Catalog) -> dict[str, Trainable]:
+    """A search's trials are told from its parent."""
     return catalog.trainables | {name: s.parent for name, s in catalog.searches.items()}
 
 

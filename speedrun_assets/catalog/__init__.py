@@ -42,12 +42,9 @@ def upstream_of(trainable: Trainable) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Catalog:
-    experiments: dict[str, Experiment]
-    scripts: dict[str, Script]
-    comparisons: dict[str, toml.Comparison]
-    searches: dict[str, Search]
-    sweeps: dict[str, toml.Sweep]
+class Catalog(toml.Workbench):
+    """With the built-in experiments before the file's own."""
+
     mistake: str | None = None
     """Why it holds only what is built in."""
 
@@ -56,7 +53,7 @@ class Catalog:
         return cls._of(toml.load(folder / toml.FILE, EXPERIMENTS))
 
     @classmethod
-    def despite_mistakes(cls, file: Path) -> Self:
+    def despite_mistakes(cls, file: Path = Path(toml.FILE)) -> Self:
         try:
             return cls._of(toml.load(file, EXPERIMENTS))
         except SpeedrunError as error:

@@ -53,14 +53,24 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
-    name: str
-    description: str
+class _ComparisonTable:
     baseline: str
     candidate: str
-    runs: int
+    description: str = ""
+    runs: int = 5
     """Of each side."""
-    rules: Rules
+    track: int | None = None
+    same_maths: bool = False
+    metric: str = Rules.metric
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(track=self.track, same_maths=self.same_maths, metric=self.metric.lower())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison(_ComparisonTable):
+    name: str
 
 
 @dataclass(frozen=True)
@@ -92,17 +102,6 @@ class _RecipeTable:
     data: str | None = None
     text_column: str | None = None
     encoding: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class _ComparisonTable:
-    baseline: str
-    candidate: str
-    description: str = ""
-    runs: int = 5
-    track: int | None = None
-    same_maths: bool = False
-    metric: str = Rules.metric
 
 
 def load(path: Path, builtin: Mapping[str, Experiment]) -> Workbench:
@@ -363,13 +362,6 @@ def _comparison(name: str, values: dict[str, Any], sides: list[str]) -> Comparis
             raise unknown(key, side, sides)
     if not 2 <= table.runs <= MAX_RUNS_A_SIDE:
         raise SpeedrunError(f"runs is {table.runs}. A verdict takes from 2 to {MAX_RUNS_A_SIDE}.")
-    rules = Rules(track=table.track, same_maths=table.same_maths, metric=table.metric.lower())
-    rules.check()
-    return Comparison(
-        rules=rules,
-        name=name,
-        description=table.description or f"Does {table.candidate} beat {table.baseline}?",
-        baseline=table.baseline,
-        candidate=table.candidate,
-        runs=table.runs,
-    )
+    table.rules.check()
+    description = table.description or f"Does {table.candidate} beat {table.baseline}?"
+    return Comparison(name=name, **vars(table) | {"description": description})

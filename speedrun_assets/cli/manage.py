@@ -39,10 +39,9 @@ def ls(
     as_json: JsonOption = False,
 ) -> None:
     """List runs and their results."""
-    runner, trainables, named = open_runner(target), known_trainables(), {asset}
-    with suppress(SpeedrunError):
-        sweep = Catalog.load().sweeps.get(asset) if asset else None
-        named |= set(sweep.assets if sweep else ())
+    runner, catalog = open_runner(target), Catalog.despite_mistakes()  # which must hide no run
+    trainables, sweep = known_trainables(catalog), catalog.sweeps.get(asset or "")
+    named = {asset, *(sweep.assets if sweep else ())}
     runs = [run for run in runner.runs.all() if asset is None or run.id.asset in named]
     describe = listing if as_json else brief
     listed = [describe(run, runner, trainables.get(run.id.asset)) for run in runs]
