@@ -64,7 +64,7 @@ def compare(
         old, new = (_side(name, target, rules.metric) for name in (baseline, candidate))
 
     verdict = judge(old, new, rules)
-    output.print_json(verdict.as_json()) if as_json else output.print_text(verdict.text())
+    output.print_result(verdict.as_json(), verdict.text(), as_json)
     if submission:
         write_submission(verdict, submission.expanduser())
         output.say(f"The submission is in {submission}.")

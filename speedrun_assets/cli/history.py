@@ -10,6 +10,7 @@ from pathlib import Path
 import dagster as dg
 
 from speedrun_assets.instance import DATABASES
+from speedrun_assets.shown import figures_of
 
 _PAGE = 200
 
@@ -49,8 +50,7 @@ def _shown(instance: dg.DagsterInstance) -> Iterator[str]:
         while more:
             records, cursor, more = instance.fetch_materializations(key, _PAGE, cursor)
             for record in records:
-                assert record.asset_materialization
-                page = {name: m.value for name, m in record.asset_materialization.metadata.items()}
+                page = figures_of(record.asset_materialization)
                 paid = page.get("target") == "modal" and page.get("run_dir")
                 kind = str([paid, *map(page.get, ("target", "scale", "data"))])
                 if kind not in seen:

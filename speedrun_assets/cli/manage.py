@@ -52,30 +52,26 @@ def ls(
     if not listed:
         output.say("No such runs. Start one with: speedrun run " + (asset or "tyler_step_3"))
         return
-    headers = (
-        "asset",
-        "fingerprint",
-        "status",
-        "scale",
-        "seed",
-        "step",
-        "val_loss",
-        "time",
-        "notes",
-    )
-    output.print_table(headers, map(_row, listed))
+    rows = list(map(_row, listed))
+    output.print_table(list(rows[0]), (list(row.values()) for row in rows))
     for figures in listed:
         if figures["problem"]:
             output.say(f"{figures['asset']}/{figures['name']}: {figures['problem']}", warning=True)
 
 
-def _row(figures: dict[str, Any]) -> list[Any]:
-    loss = f"{figures['val_loss']:.4f}" if "val_loss" in figures else None
+def _row(figures: dict[str, Any]) -> dict[str, Any]:
     seconds = figures.get("train_time_s", figures.get("time_s"))
-    time = None if seconds is None else f"{seconds:.1f} s"
-    name = caption(figures["asset"], figures.get("changes", {}))
-    keys = ("name", "status", "scale", "seed", "steps")
-    return [name, *map(figures.get, keys), loss, time, figures.get("notes")]
+    return {
+        "asset": caption(figures["asset"], figures.get("changes", {})),
+        "fingerprint": figures["name"],
+        "status": figures["status"],
+        "scale": figures.get("scale"),
+        "seed": figures.get("seed"),
+        "step": figures.get("steps"),
+        "val_loss": f"{figures['val_loss']:.4f}" if "val_loss" in figures else None,
+        "time": None if seconds is None else f"{seconds:.1f} s",
+        "notes": figures.get("notes"),
+    }
 
 
 def attach(name: RunArgument = None, target: TargetOption = None) -> None:

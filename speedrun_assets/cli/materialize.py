@@ -32,15 +32,10 @@ _NO_CAPTURE = {
 }
 
 
-def run(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = False) -> None:
-    """Materialize assets: reuse, attach to, resume or start each one's job."""
-    materialize(assets, options, as_json)
-
-
-def materialize(
-    assets: list[str], options: dict[str, Any], as_json: bool
+def run(
+    assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = False
 ) -> list[Mapping[str, Any]]:
-    """Returns the figures that it printed, and exits if anything failed."""
+    """Materialize assets: reuse, attach to, resume or start each one's job."""
     import dagster as dg
 
     from speedrun_assets import abandoned
@@ -63,7 +58,7 @@ def materialize(
         )
     terminal.sum_up()
     _exit_as(result)
-    return terminal.results
+    return terminal.results  # the figures that it printed
 
 
 def select(assets: list[str], options: dict[str, Any]) -> tuple[Catalog, list[str], Settings]:

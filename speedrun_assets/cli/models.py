@@ -38,11 +38,8 @@ def sample(
     source_run = caption(nearby(run_dir), changes)
     output.say(f"{source_run}: {run.job.scale} scale, val_loss {run.result.final.val_loss:.4f}")
     [text] = ask(run_dir, (prompt,), sampling).samples
-    if as_json:
-        source = {"asset": run.id.asset, "fingerprint": run.id.fingerprint}
-        output.print_json({**source, "prompt": prompt, **vars(sampling), "text": text})
-    else:
-        output.print_text(text)
+    source = {"asset": run.id.asset, "fingerprint": run.id.fingerprint}
+    output.print_result({**source, "prompt": prompt, **vars(sampling), "text": text}, text, as_json)
 
 
 def get(
@@ -61,8 +58,7 @@ def get(
     if newest and isinstance(newest.result, ScriptResult):  # no loss, so only files
         folder = download(runner.runs, newest, to or name)
         found = {"asset": name, "fingerprint": newest.id.fingerprint, "dir": str(folder)}
-        said = f"{newest.id} is in {nearby(folder)}"
-        output.print_json(found) if as_json else output.print_text(said)
+        output.print_result(found, f"{newest.id} is in {nearby(folder)}", as_json)
         return
     shown = shown_in(runner.settings.home_path)(name)
     if shown and asset in (shown.run.asset, str(shown.run)) and target in (None, shown.target):
@@ -70,7 +66,5 @@ def get(
     else:
         run = Run.of(find_run(runner.runs, asset, runner.settings.scale), runner)
     folder = run.download(to or run.asset)
-    if as_json:
-        output.print_json(run.figures | {"dir": str(folder)})
-    else:
-        output.print_text(f"{nearby(run.run_dir)}, of {run.scale} scale, is in {nearby(folder)}")
+    said = f"{nearby(run.run_dir)}, of {run.scale} scale, is in {nearby(folder)}"
+    output.print_result(run.figures | {"dir": str(folder)}, said, as_json)

@@ -12,7 +12,7 @@ from modal_resources.runner import Runner
 from modal_resources.settings import TYPES, Settings
 from training_code.errors import SpeedrunError
 
-Command = Callable[..., None]
+Command = Callable[..., object]
 
 _FIELDS = {field.name: field.metadata for field in dataclasses.fields(Settings)}
 RUN_FLAGS = [name for name, field in _FIELDS.items() if field.get("flag", name)]

@@ -25,6 +25,10 @@ def print_text(text: str) -> None:
     out.print(plain(text))
 
 
+def print_result(figures: Mapping[str, Any], text: str, as_json: bool) -> None:
+    print_json(figures) if as_json else print_text(text)
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     cells = [["" if cell is None else cell for cell in row] for row in rows]
     # A pipe has no width to respect, and folding takes a millisecond a row.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from modal_resources.planning.alternatives import Alternative
@@ -46,7 +47,7 @@ def plan(assets: AssetsArgument, options: dict[str, Any], as_json: JsonOption = 
         if name not in selection.plans:
             figures, text = _other(name, selection.traces_usd.get(name, 0.0))
             refused = {"action": "refuse"} if refusal else {}
-            output.print_json(figures | refused) if as_json else output.print_text(text)
+            output.print_result(figures | refused, text, as_json)
         elif as_json:
             for figures in _lines(name, selection):
                 if (refusal or name in selection.refusals) and figures["action"] in _LAUNCHES:
@@ -166,7 +167,7 @@ def _training(name: str, plan: Plan, settings: Settings) -> dict[str, Any]:
         "seed": request.seed,
         "hardware": str(request.hardware),
         "difference_from_parent": encode(_from_parent(request)),
-        **_work(plan, settings),
+        **_work(request, settings.data_path),
         "estimated_time_s": plan.seconds,
         "estimated_cost_usd": plan.cost_usd,
         "spent_usd": plan.spent_usd,
@@ -219,38 +220,25 @@ def _passes(epochs: float, shards: int | None) -> str:
     return f"{what} passed over {epochs:,.1f} times"
 
 
-def _work(plan: Plan, settings: Settings) -> dict[str, Any]:
+def _work(request: RunRequest, root: Path) -> dict[str, Any]:
     """None stands for what is not known before the data is prepared, or the script has run."""
-    request, recipe = plan.request, plan.request.work
-    work: dict[str, Any] = dict.fromkeys(
-        (
-            "steps",
-            "tokens",
-            "epochs",
-            "grad_accum",
-            "peak_memory_gib",
-            "val_tokens",
-            "val_tokens_asked",
-        )
-    )
-    need, root = request.work.need(), settings.data_path
+    recipe = request.work if isinstance(request.work, Recipe) else None
+    need, ranks, on_gpu = request.work.need(), request.hardware.ranks, request.hardware.on_gpu
+    shards: int | None = 0
     if official := OFFICIAL.get(request.source.name):
-        work["train_shards"] = need.shards_read(official.sizes[1:])
-    else:
-        work["train_shards"] = (
-            0 if request.source == NO_SOURCE else sources.train_shards(request.source, need, root)
-        )
-    if not isinstance(recipe, Recipe):
-        return work
-    work["steps"] = recipe.steps
-    work["tokens"] = recipe.tokens_after(recipe.steps)
-    work["grad_accum"] = recipe.grad_accum(request.hardware.ranks)
-    if request.hardware.on_gpu:
-        work["peak_memory_gib"] = recipe.peak_memory_gib(request.hardware.ranks)
-    work["epochs"] = request.passes(root)
-    work["val_tokens"] = need.val_tokens - 1 if recipe.language_model else None
-    work["val_tokens_asked"] = request.val_tokens_asked
-    return work
+        shards = need.shards_read(official.sizes[1:])
+    elif request.source != NO_SOURCE:
+        shards = sources.train_shards(request.source, need, root)
+    return {
+        "steps": recipe and recipe.steps,
+        "tokens": recipe and recipe.tokens_after(recipe.steps),
+        "epochs": recipe and request.passes(root),
+        "grad_accum": recipe and recipe.grad_accum(ranks),
+        "peak_memory_gib": recipe.peak_memory_gib(ranks) if recipe and on_gpu else None,
+        "val_tokens": need.val_tokens - 1 if recipe and recipe.language_model else None,
+        "val_tokens_asked": recipe and request.val_tokens_asked,
+        "train_shards": shards,
+    }
 
 
 def _other(name: str, cost_usd: float) -> tuple[dict[str, Any], str]:

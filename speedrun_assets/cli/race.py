@@ -4,8 +4,7 @@ from typing import Any
 
 from modal_resources.runner import Runner
 from modal_resources.settings import Settings
-from speedrun_assets.cli import output
-from speedrun_assets.cli.materialize import materialize
+from speedrun_assets.cli import materialize, output
 from speedrun_assets.cli.options import JsonOption
 from speedrun_assets.reports import leaderboard, leaderboard_page, markup, standings
 from training_code.recipes import EXPERIMENTS
@@ -19,7 +18,7 @@ RACERS = {
 
 def race(options: dict[str, Any], as_json: JsonOption = False) -> None:
     """Train the ladder and the record, and show what each gains over the one before."""
-    results = materialize(list(RACERS), options, as_json)
+    results = materialize.run(list(RACERS), options, as_json)
     runner = Runner(Settings.from_env(**options))
     ids = (RunId(r["asset"], r["fingerprint"], r["take"]) for r in results if r["asset"] in RACERS)
     runs = list(map(runner.runs.require_finished, ids))

@@ -20,7 +20,7 @@ from speedrun_assets.traces.reading import find_traces, is_trace_name, rank_in_n
 from speedrun_assets.traces.summary import summarize
 from training_code.errors import SpeedrunError
 from training_code.runs import layout
-from training_code.runs.files import publishing
+from training_code.runs.files import publish, publishing
 
 app = typer.Typer(help="List, download, summarize and view profiler traces.", no_args_is_help=True)
 
@@ -69,10 +69,7 @@ def get(
     for file, fetched in zip(files, store.fetch([file.path for file in files]), strict=True):
         with publishing(copy := to.expanduser() / file.path.relative_to(layout.TRACES)) as scratch:
             shutil.copyfile(fetched, scratch)
-        if as_json:
-            output.print_json({"file": str(copy.absolute()), "bytes": file.size})
-        else:
-            output.print_text(str(copy))
+        output.print_result({"file": str(copy.absolute()), "bytes": file.size}, str(copy), as_json)
 
 
 @app.command()
@@ -94,8 +91,7 @@ def show(
             output.print_text(f"\n{title}")
             output.print_table(headers, rows)
     if plot:
-        with publishing(plot.expanduser()) as scratch:
-            scratch.write_bytes(summary.plot())
+        publish(plot.expanduser(), summary.plot())
 
 
 @app.command("open")
