@@ -84,11 +84,7 @@ def _repeat_stalled(
     """Once each time. Where that costs money, not if a stall looks like the code's own doing."""
     runner, due = session.runner, {}
     for plan, run in zip(plans, series, strict=True):
-        before = (
-            runner.runs.open(replace(run.id, take=run.id.take - 1)).result
-            if run.id.take > 1
-            else None
-        )
+        before = run.id.take > 1 and runner.runs.open(replace(run.id, take=run.id.take - 1)).result
         is_a_repeat = isinstance(before, TrainResult) and before.stalls
         always = all(other.result.stalls for other in series if other.id.asset == run.id.asset)
         if run.result.stalls and not ((is_a_repeat or always) and runner.usd_per_s(run.hardware)):

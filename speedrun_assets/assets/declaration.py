@@ -1,8 +1,8 @@
 """An asset by its plain name, and the names that it gets in a graph."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import dagster as dg
@@ -27,7 +27,6 @@ class Asset:
     code_version: str = str(FORMAT)
     deps: Sequence[str] = ()
     checks: Sequence[Callable[..., Finding]] = ()
-    metadata: Mapping[str, Any] = field(default_factory=dict)
     automation_condition: dg.AutomationCondition[Any] | None = None
 
     @property

@@ -13,6 +13,7 @@ from modal_resources.runs import FinishedRun, Runs
 from speedrun_assets.assets.declaration import Namespace
 from speedrun_assets.reports import captions, markup
 from speedrun_assets.reports.leaderboard import Entry
+from speedrun_assets.reports.standings import published_gains
 from training_code.recipes.experiment import Experiment
 from training_code.runs.results import Point
 
@@ -55,20 +56,11 @@ def _as_published(experiment: Experiment) -> list[str]:
         f"Published by {published.credit}: {published.val_loss:.4f} in "
         f"{published.train_time_s:,.0f} s on {published.gpus} x {published.gpu}."
     )
-    if gain := _published_gain(experiment):
+    if gain := _gains(*published_gains(experiment, experiment.parent)):
         text += f" That gains {gain}."
     if not (sprint := experiment.sprint):
         return [text]
     return [text, f"A sprint is tuned to `{captions.assignments(sprint.tuned)}`. {sprint.caveat}"]
-
-
-def _published_gain(experiment: Experiment) -> str:
-    parent, new = experiment.parent, experiment.published
-    if not (parent and (old := parent.published) and new):
-        return ""
-    before, now = (each.recipe.tokens_after(each.recipe.steps) for each in (parent, experiment))
-    alike = (old.gpu, old.gpus) == (new.gpu, new.gpus)
-    return _gains(before / now, old.train_time_s / new.train_time_s if alike else None)
 
 
 def _gains(tokens: float | None, time: float | None) -> str:
@@ -107,8 +99,7 @@ def _gain(entry: Entry, parent: Experiment, runs: Runs) -> dict[str, str]:
         and run.result.build == ours.result.build
         and captions.overrides(run.job, parent) == entry.overrides
     ]
-    assert entry.experiment
-    published = _published_gain(entry.experiment)
+    published = _gains(*published_gains(entry.experiment, parent))
     published = published and f" Published, at full scale: {published}."
     if not alike:
         advice = f"Materialize {parent.name} with the same settings, and then this again."

@@ -53,7 +53,6 @@ def _spec(asset: Asset, space: Namespace) -> dict[str, Any]:
         "group_name": space.name(asset.group),
         "kinds": asset.kinds,
         "code_version": asset.code_version,
-        "metadata": asset.metadata,
         "check_specs": [check_spec(check, space.key(asset.name)) for check in asset.checks],
     }
 

@@ -71,9 +71,7 @@ def description(job: Job, trainable: Trainable | None) -> str:
     own = EXPERIMENTS.get(job.run.asset)
     kin = [own] if own else [e for e in EXPERIMENTS.values() if e.recipe.kind == job.recipe.kind]
     changes = {each.name: overrides(job, each) for each in kin}
-    nearest = min(changes, key=lambda name: len(changes[name]), default=None)
-    if nearest is None:
-        return ""
+    nearest = min(changes, key=lambda name: len(changes[name]))
     return f"{nearest} with {assignments(changes[nearest]) or 'no change'}."
 
 

@@ -112,11 +112,6 @@ class Entry:
         return job.recipe.broken_rules(job.scale) if isinstance(job, TrainJob) else []
 
     @property
-    def out_of_the_race(self) -> bool:
-        """What breaks the rules would win easily, so it comes last."""
-        return bool(self.diverged or self.broken_rules)
-
-    @property
     def caveat(self) -> str:
         sprint = self.experiment and self.latest.job.scale == "sprint" and self.experiment.sprint
         return sprint.caveat if sprint and self._races else ""
@@ -181,7 +176,7 @@ def group(
             Entry(tuple(runs), trainables.get(asset), lost[asset, runs[0].key.experiment])
             for (asset, _), runs in same.items()
         ]
-        entries.sort(key=_by_updates if conditions.track == 3 else _by_time)
+        entries.sort(key=lambda entry: _rank(entry, conditions.track))
         job = entries[0].latest.job
         validation = f"{conditions.val_tokens:,}" if conditions.val_tokens else "the script's own"
         title = (
@@ -192,9 +187,7 @@ def group(
     return groups
 
 
-def _by_time(entry: Entry) -> tuple[float, ...]:
-    return entry.out_of_the_race, entry.target_time_s or math.inf, entry.val_loss
-
-
-def _by_updates(entry: Entry) -> tuple[float, ...]:
-    return entry.out_of_the_race, entry.target_step or math.inf, entry.val_loss
+def _rank(entry: Entry, track: int) -> tuple[float, ...]:
+    """What breaks the rules would win easily, so it comes last."""
+    score = entry.target_step if track == 3 else entry.target_time_s
+    return bool(entry.diverged or entry.broken_rules), score or math.inf, entry.val_loss

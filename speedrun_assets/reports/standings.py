@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from speedrun_assets.reports.leaderboard import Entry
+from training_code.recipes.experiment import Experiment
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,7 @@ def table(rows: Sequence[Standing]) -> tuple[Sequence[str], list[Sequence[str]]]
 def _standing(entry: Entry, before: Entry | None) -> Standing:
     tokens, seconds = _cost(entry)
     raced = _cost(before) if before and entry.latest.job.target_loss else (None, None)
-    gains = _published_gains(entry, before) if before else (None, None)
+    gains = published_gains(entry.experiment, before.experiment if before else None)
     return Standing(
         asset=entry.latest.id.asset,
         name=entry.name,
@@ -74,10 +75,12 @@ def _cost(entry: Entry) -> tuple[float | None, float | None]:
     return fmean(run.result.final.tokens or 0 for run in entry.runs), entry.time_s
 
 
-def _published_gains(entry: Entry, before: Entry) -> tuple[float, float | None]:
+def published_gains(
+    new: Experiment | None, old: Experiment | None
+) -> tuple[float | None, float | None]:
     """In tokens, and in time if both ran on the same hardware."""
-    new, old = entry.experiment, before.experiment
-    assert new and new.published and old and old.published
+    if not (new and new.published and old and old.published):
+        return None, None
     old_tokens, new_tokens = (e.recipe.tokens_after(e.recipe.steps) for e in (old, new))
     alike = (old.published.gpu, old.published.gpus) == (new.published.gpu, new.published.gpus)
     time_gain = old.published.train_time_s / new.published.train_time_s

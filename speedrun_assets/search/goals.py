@@ -64,12 +64,12 @@ class FewestSteps(LowestLoss):
         proofs = (point for trial in ranked if (point := self._proof(trial, trials, slope)))
         if len(trials) % 3 == 1 and (proof := next(proofs, None)):
             yield proof
-        steps = self._allowed(self._guess(ranked[0], slope) if ranked else self.start["steps"])
+        guess = self._guess(ranked[0], slope) if ranked else self.start["steps"]
         scored = [(trial.point, self._need(trial, slope)) for trial in trials]
         tried = [_values(trial.point) for trial in trials]
         for point in self._proposals(others, scored) if others else [{}]:
             if _values(point) not in tried:
-                yield point | {"steps": steps}
+                yield point | {"steps": _nearest(self.space["steps"], guess)}
         yield from proofs
 
     def _proof(self, of: Trial, trials: Sequence[Trial], slope: float) -> Point | None:
@@ -87,9 +87,6 @@ class FewestSteps(LowestLoss):
             lengths = Choices(tuple(n for n in lengths.values if short < n < enough) or (0,))
         steps = _nearest(lengths, between)
         return of.point | {"steps": steps} if short < steps < enough else None
-
-    def _allowed(self, steps: float) -> int:
-        return _nearest(self.space["steps"], steps)
 
     def _guess(self, trial: Trial, slope: float) -> int:
         stretch = self._need(trial, slope) - math.log(trial.point["steps"])
