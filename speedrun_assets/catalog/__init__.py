@@ -8,7 +8,6 @@ from typing import Self
 from modal_resources.planning.request import Trainable
 from modal_resources.runs import FinishedRun, Runs
 from speedrun_assets.catalog import toml
-from speedrun_assets.catalog.searches import Search
 from training_code.errors import SpeedrunError, unknown
 from training_code.recipes import EXPERIMENTS
 from training_code.recipes.experiment import Experiment

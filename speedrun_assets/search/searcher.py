@@ -249,10 +249,8 @@ class Searcher:
             work = job.recipe
         else:
             return None
-        point, own = (
-            {name: work.value(name) for name in goal.space},
-            run.id.asset == self.search.name,
-        )
+        point = {name: work.value(name) for name in goal.space}
+        own = run.id.asset == self.search.name
         seeds = [*self.fresh_seeds, *[self.settings.seed] * own]
         if job.seed not in seeds or not (holds(goal.space, point) if own else point == goal.start):
             return None
