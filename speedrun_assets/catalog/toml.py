@@ -364,4 +364,4 @@ def _comparison(name: str, values: dict[str, Any], sides: list[str]) -> Comparis
         raise SpeedrunError(f"runs is {table.runs}. A verdict takes from 2 to {MAX_RUNS_A_SIDE}.")
     table.rules.check()
     description = table.description or f"Does {table.candidate} beat {table.baseline}?"
-    return Comparison(name=name, **vars(table) | {"description": description})
+    return Comparison(name=name, **vars(dataclasses.replace(table, description=description)))
