@@ -8,7 +8,6 @@ from typing import Self
 from modal_resources.planning.request import Trainable
 from modal_resources.runs import FinishedRun, Runs
 from speedrun_assets.catalog import toml
-from speedrun_assets.catalog.searches import Search
 from training_code.errors import SpeedrunError, unknown
 from training_code.recipes import EXPERIMENTS
 from training_code.recipes.experiment import Experiment
@@ -42,12 +41,9 @@ def upstream_of(trainable: Trainable) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Catalog:
-    experiments: dict[str, Experiment]
-    scripts: dict[str, Script]
-    comparisons: dict[str, toml.Comparison]
-    searches: dict[str, Search]
-    sweeps: dict[str, toml.Sweep]
+class Catalog(toml.Workbench):
+    """With the built-in experiments before the file's own."""
+
     mistake: str | None = None
     """Why it holds only what is built in."""
 
@@ -56,7 +52,7 @@ class Catalog:
         return cls._of(toml.load(folder / toml.FILE, EXPERIMENTS))
 
     @classmethod
-    def despite_mistakes(cls, file: Path) -> Self:
+    def despite_mistakes(cls, file: Path = Path(toml.FILE)) -> Self:
         try:
             return cls._of(toml.load(file, EXPERIMENTS))
         except SpeedrunError as error:
