@@ -23,6 +23,10 @@ def shard_name(index: int) -> str:
     return f"fineweb_{'train' if index else 'val'}_{index:06d}.bin"
 
 
+def receipt_path(folder: Path, index: int) -> Path:
+    return folder / f".{index:06d}.json"
+
+
 @contextlib.contextmanager
 def writing(root: Path, folder: str, on_progress: OnProgress) -> Iterator[Path]:
     """Yield the folder once no other process is filling it.

@@ -24,10 +24,6 @@ class Receipt:
     original: DataFile
     shard: DataFile
 
-    @property
-    def stretch(self) -> float:
-        return self.shard.tokens / max(self.original.tokens, 1)
-
 
 def of_the_original(need: Need) -> Need:
     """Each of its tokens gives one or more, so only the result shows whether there are too few."""
@@ -36,14 +32,15 @@ def of_the_original(need: Need) -> Need:
 
 def pass_tokens(source: Source, need: Need, root: Path, original_tokens: int) -> int | None:
     """Once a training shard has been spelled out. The others are taken to stretch as it did."""
-    val, train = (recall(Receipt, _receipt_path(root / source.folder, i)) for i in (0, 1))
+    val, train = (recall(Receipt, folders.receipt_path(root / source.folder, i)) for i in (0, 1))
     if not (val and train):
         return None
     if train.original.tokens == original_tokens:
         return need.one_pass(
             source.name, [val.shard.tokens, train.shard.tokens], _enough(source, need)
         )
-    return round(original_tokens * train.stretch)
+    stretch = train.shard.tokens / max(train.original.tokens, 1)
+    return round(original_tokens * stretch)
 
 
 def prepare(
@@ -53,15 +50,16 @@ def prepare(
     receipts = []
     with folders.writing(root, source.folder, on_progress) as folder:
         for index, file in enumerate(files := (original.val, *original.train)):
-            path, receipt_path = folder / folders.shard_name(index), _receipt_path(folder, index)
-            receipt = recall(Receipt, receipt_path)
+            path = folder / folders.shard_name(index)
+            receipt = recall(Receipt, folders.receipt_path(folder, index))
             held = content_hashes([path], root) if path.is_file() else []
             if not (receipt and receipt.original == file and held == [receipt.shard.sha256]):
                 on_progress(f"Spelling {source.name} in {source.vocab:,} tokens", index, len(files))
                 whole = root / original.folder / file.name
-                receipt = Receipt(file, _respell(whole, path, source.vocab))
+                spelled = map(speller(source.vocab), shards.blocks_of(whole))
+                receipt = Receipt(file, shards.write_blocks(path, spelled))
                 require_unchanged([whole], [file.sha256], root)
-                codec.write(receipt_path, receipt)
+                codec.write(folders.receipt_path(folder, index), receipt)
             receipts.append(receipt)
     val, *train = (receipt.shard for receipt in receipts)
     need.one_pass(source.name, [file.tokens for file in (val, *train)], _enough(source, need))
@@ -96,14 +94,6 @@ def speller(vocab: int) -> Callable[[Tokens], Tokens]:
         return spelled
 
     return spell
-
-
-def _respell(original: Path, path: Path, vocab: int) -> DataFile:
-    return shards.write_blocks(path, map(speller(vocab), shards.blocks_of(original)))
-
-
-def _receipt_path(folder: Path, index: int) -> Path:
-    return folder / f".{index:06d}.json"
 
 
 def _enough(source: Source, need: Need) -> str:

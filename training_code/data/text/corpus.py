@@ -246,7 +246,7 @@ class _Tokenizing:
 
     def _keep(self, receipt: ShardReceipt) -> None:
         self._require_unchanged()
-        codec.write(_receipt_path(self._folder, len(self._receipts)), receipt)
+        codec.write(folders.receipt_path(self._folder, len(self._receipts)), receipt)
         self._receipts.append(receipt)
 
     def _take(self, stream: TokenStream, tokens: int) -> Iterator[Tokens]:
@@ -273,14 +273,10 @@ def _end(stream: TokenStream) -> tuple[StreamPosition, bool]:
     return stream.position, last
 
 
-def _receipt_path(folder: Path, index: int) -> Path:
-    return folder / f".{index:06d}.json"
-
-
 def _receipts(folder: Path) -> list[ShardReceipt]:
     receipts: list[ShardReceipt] = []
     # From a missing or damaged one on, the shards are made again.
-    while receipt := recall(ShardReceipt, _receipt_path(folder, len(receipts))):
+    while receipt := recall(ShardReceipt, folders.receipt_path(folder, len(receipts))):
         receipts.append(receipt)
     return receipts
 
