@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from training_code.data.tables.conversations import is_conversation
@@ -63,7 +62,7 @@ def _table(file: TextFile, columns: Columns) -> Values | None:
     outline = Object(_first((key, _sample(scanner)) for key in scanner.members()))
     if scanner.peek() or not outline:
         return None
-    with _at_first_line(file):
+    try:
         if columns.are_in(outline):
             fields = columns.find(tuple(outline)).fields
             if len(fields) == 1 and _are_records(outline[fields[0]]):
@@ -79,6 +78,8 @@ def _table(file: TextFile, columns: Columns) -> Values | None:
         by_id = all(isinstance(value, Object) for value in outline.values())
         if by_id and _has_row_labels(outline):
             columns.find(tuple(outline))  # refuses it by its columns, and not by these labels
+    except SpeedrunError as error:
+        raise broken(file, 1, str(error)) from None
     return _items(Scanner(file)) if by_id or all(map(str.isdigit, outline)) else None
 
 
@@ -167,11 +168,3 @@ def _first(pairs: Iterator[tuple[str, Any]]) -> list[tuple[str, Any]]:
     for _ in pairs:
         pass
     return kept
-
-
-@contextmanager
-def _at_first_line(file: TextFile) -> Iterator[None]:
-    try:
-        yield
-    except SpeedrunError as error:
-        raise broken(file, 1, str(error)) from None
