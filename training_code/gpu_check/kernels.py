@@ -30,6 +30,7 @@ from training_code.recipes.ladder_steps import MUON
 from training_code.recipes.modded import ModdedRecipe
 from training_code.verify.harness import Deviation, synthetic_trainer
 from training_code.verify.plain import ladder as plain
+from training_code.verify.plain.modded import dense_mask
 
 # Each a learning rate's factor and a momentum. They change, to catch a graph that has frozen them.
 _STEPS = ((1.0, 0.85), (0.3, 0.95))
@@ -72,12 +73,6 @@ def check_attention(runtime: Runtime, length: int, window: int) -> Iterator[Devi
     grads = (torch.autograd.grad(out, qkv, upstream) for out in (got, expected))
     for name, ours, theirs in zip("qkv", *grads, strict=True):
         yield _compare(f"{kernel}'s gradient for {name}", ours, theirs, runtime)
-
-
-def dense_mask(documents: Tensor, window: int) -> Tensor:
-    positions = torch.arange(documents.size(1), device=documents.device)
-    distance, same = positions[:, None] - positions, documents[:, :, None] == documents[:, None]
-    return (same & (distance >= 0) & (distance <= window))[:, None]
 
 
 def check_muon(runtime: Runtime, width: int) -> Iterator[Deviation]:

@@ -21,16 +21,19 @@ from training_code.recipes.ladder_steps import LONG_SEQUENCES, MUON
 from training_code.recipes.modded import ModdedRecipe
 from training_code.verify.plain.ladder import PlainTrainer
 from training_code.verify.plain.modded import PlainModdedTrainer
-from training_code.verify.timing import Timing, Workload, gpu_memory_gib, time_in_turns
+from training_code.verify.timing import Timing, Workload, time_in_turns
 
 _ROUNDS, _MLP_PASSES = 3, 20
 _UPSTREAM_MICRO_TOKENS = 32_768
 
 
 def checks(device: torch.device, scale: Scale) -> Iterator[tuple[str, Callable[[], str]]]:
+    on_gpu = device.type == "cuda"
+    memory_gib = torch.cuda.get_device_properties(device).total_memory / 2**30 if on_gpu else None
+
     def timed(compare: Callable[[Any, torch.device], str], recipe: Recipe) -> str:
         try:
-            fitted = recipe.at_scale(scale).fitted(1, gpu_memory_gib(device))
+            fitted = recipe.at_scale(scale).fitted(1, memory_gib)
         except SpeedrunError as too_large:
             return f"not timed. {too_large}"
         return compare(fitted, device)

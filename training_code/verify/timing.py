@@ -64,12 +64,6 @@ def time_in_turns(
         return _timing(fast, our_s, ours, device), _timing(plain, their_s, theirs, device), runtime
 
 
-def gpu_memory_gib(device: torch.device) -> float | None:
-    if device.type != "cuda":
-        return None
-    return float(torch.cuda.get_device_properties(device).total_memory) / 2**30
-
-
 def _timing(
     work: Workload, rounds_s: list[list[float]], process: Executor, device: torch.device
 ) -> Timing:

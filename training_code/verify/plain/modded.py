@@ -16,25 +16,24 @@ from training_code.modded.attention import Reach
 from training_code.modded.model import ModdedGPT
 from training_code.modded.optimizer import ModdedOptimizer
 from training_code.modded.trainer import ModdedTrainer
-from training_code.modded.windowed import Windowed
+from training_code.modded.windowed import Banded, Windowed
 from training_code.ops.cpu import library
 from training_code.recipes.modded import MICRO_BATCHES, ModdedRecipe
 
 
-class Dense(Windowed):
-    """Scores every pair of slots, and masks most of them."""
+def dense_mask(documents: Tensor, window: int) -> Tensor:
+    positions = torch.arange(documents.size(1), device=documents.device)
+    distance, same = positions[:, None] - positions, documents[:, :, None] == documents[:, None]
+    return (same & (distance >= 0) & (distance <= window))[:, None]
 
-    def __init__(self, starts: Tensor, longest: int, device: torch.device) -> None:
-        self._documents = to_device(starts.cumsum(1), device)
+
+class Dense(Banded):
+    """Scores every pair of slots, and masks most of them."""
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, *, window: int, scale: float, per_token: int
     ) -> Tensor:
-        documents = self._documents.repeat_interleave(per_token, dim=1)[:, None]
-        slots = torch.arange(q.size(1), device=q.device)
-        distance = slots[:, None] - slots
-        same = documents[..., None] == documents[..., None, :]
-        mask = same & (distance >= 0) & (distance <= window)
+        mask = dense_mask(self._documents.repeat_interleave(per_token, dim=1), window)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2)
 
