@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from training_code.data.spec import VOCAB
+from training_code.data.spec import VOCAB, Need
 from training_code.errors import SpeedrunError
 from training_code.ideas.source import Source
 from training_code.ops import LOSS_CHUNK_TOKENS
@@ -71,6 +71,8 @@ class GPTRecipe(Recipe):
         *("warmup", "warmdown", "warmup_share", "warmdown_share", "final_lr_share"),
     )
     beyond_fields: ClassVar[str] = 'For an idea of your own, give the recipe code = "FILE".'
+    spare_tokens: ClassVar[int] = 1
+    """That a shard must hold beyond a read's inputs."""
 
     layers: int
     heads: int
@@ -120,9 +122,9 @@ class GPTRecipe(Recipe):
     def token_weight(self) -> float:
         """Of each token's loss, in the gradient that the optimizers see."""
 
-    @abstractmethod
     def reads_in(self, shard_tokens: int) -> int:
         """The rest of the shard is dropped."""
+        return max(shard_tokens - self.spare_tokens, 0) // (self.sequences_per_read * self.seq_len)
 
     def read_at(self, number: int) -> int:
         """Which of the data's reads a run takes as its `number`th."""
@@ -170,6 +172,17 @@ class GPTRecipe(Recipe):
         weights = self.layer_parameters + self.vocab * self.width
         attention = 12 * self.layers * self.width * self._mean_keys
         return (6 * weights + attention) * self.tokens_after(self.steps)
+
+    def need(self) -> Need:
+        return Need(
+            val_tokens=self.val_tokens + 1,
+            val_step=self.seq_len,
+            train_shards=self.train_shards,
+            train_tokens=self.tokens_after(self.steps) + self.spare_tokens,
+            read_tokens=self.sequences_per_read * self.seq_len + self.spare_tokens,
+            update_tokens=self.tokens_after(1) + self.spare_tokens,
+            vocab=self.vocab,
+        )
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """`code` may be a file's path. Options add to those there are, and none removes one."""

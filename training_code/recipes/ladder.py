@@ -53,23 +53,11 @@ class LadderRecipe(GPTRecipe):
     def sequences_per_read(self) -> int:
         return largest_divisor(self.rows_per_step, self.rows_per_step // self.reads_per_step)
 
-    def reads_in(self, shard_tokens: int) -> int:
-        return max(shard_tokens - 1, 0) // (self.sequences_per_read * self.seq_len)
-
     def read_at(self, number: int) -> int:
         return max(number - 1, 0) if self.repeat_first_read else number
 
     def need(self) -> Need:
-        return Need(
-            val_tokens=self.val_tokens + 1,
-            val_step=self.seq_len,
-            train_shards=self.train_shards,
-            train_tokens=self.tokens_after(self.steps) + 1,
-            read_tokens=self.sequences_per_read * self.seq_len + 1,
-            update_tokens=self.tokens_after(1) + 1,
-            vocab=self.vocab,
-            eot=None if self.window is None else self.eot_token,
-        )
+        return replace(super().need(), eot=None if self.window is None else self.eot_token)
 
     def at_scale(self, scale: Scale) -> Self:
         if scale == "full":

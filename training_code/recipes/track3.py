@@ -21,6 +21,7 @@ class Track3Recipe(GPTRecipe):
     track: ClassVar[int] = 3
     app: ClassVar[str] = "modded-nanogpt"
     wandb_project: ClassVar[str] = "modded-nanogpt-track-3"
+    spare_tokens: ClassVar[int] = 2
     schedule_fields: ClassVar[tuple[str, ...]] = (
         *GPTRecipe.schedule_fields,
         *("embed_lr", "head_lr", "muon_decay", "late_val_every"),
@@ -62,24 +63,12 @@ class Track3Recipe(GPTRecipe):
     def token_weight(self) -> float:
         return 1.0
 
-    def reads_in(self, shard_tokens: int) -> int:
-        return max(shard_tokens - 2, 0) // self.tokens_after(1)
-
     def validates_after(self, step: int) -> bool:
         late = self.late_val_every if step >= _LATE_SHARE * self.steps else None
         return super().validates_after(step) or bool(late and step % late == 0)
 
     def need(self) -> Need:
-        return Need(
-            val_tokens=self.val_tokens + 1,
-            val_step=self.seq_len,
-            train_shards=self.train_shards,
-            train_tokens=self.tokens_after(self.steps) + 2,
-            read_tokens=self.tokens_after(1) + 2,
-            update_tokens=self.tokens_after(1) + 2,
-            single_pass=self.single_pass,
-            vocab=self.vocab,
-        )
+        return replace(super().need(), single_pass=self.single_pass)
 
     def at_scale(self, scale: Scale) -> Self:
         if scale == "full":
