@@ -52,6 +52,11 @@ def relative(paths: Sequence[PurePath]) -> list[PurePath]:
     return [PurePath(*path.parts[shared:]) for path in paths]
 
 
+def repeat_a_name(paths: Sequence[PurePath]) -> bool:
+    """As val/0.bin and train/0.bin do."""
+    return len({path.name for path in paths}) < len(paths)
+
+
 def find(data: str) -> tuple[list[Path], tuple[str, ...]]:
     """The files that `data` names on this machine, if any, by absolute path, and notes."""
     path = absolute(data)

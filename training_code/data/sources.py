@@ -217,6 +217,8 @@ def _identify_address(asked: Source, root: Path) -> Source:
     files = {PurePosixPath(file.path): file for file in pinned.files}
     folder = None if listing.is_glob(asked.name) else addresses.path_in(asked.name)
     chosen = choosing.choose(list(files), asked.name, corpus.OnHub(root, files), folder)
+    if chosen.are_shards and listing.repeat_a_name(chosen.files):
+        chosen = replace(chosen, kinds=("namesakes",))  # which were once stored over one another
     hub_files = tuple(files[path] for path in chosen.files)
     source = replace(asked, hub_files=hub_files, pin=pin, notes=pinned.notes)
     return _with_version(source, chosen, [file.digest for file in hub_files], "hub-shards")

@@ -479,6 +479,22 @@ def test_shards_at_any_address_are_used(hub, root):
     assert tokens_in(prepared("hf://datasets/me/shards/x", root), root) == whole(2)
 
 
+def test_shards_of_one_name_in_two_folders_are_kept_apart(hub, root):
+    val, train = map(shard_bytes, SHARDS[:2])
+    hub.add("me/shards", {"val/0.bin": val, "train/0.bin": train})
+    hub.add("me/renamed", {"val.bin": val, "train.bin": train})
+    address = "hf://datasets/me/shards"
+    data = prepared(address, root)
+    assert tokens_in(data, root) == whole(2)
+    # Runs that trained on their validation shard have the version that these bytes had then.
+    assert data.version != prepared("hf://datasets/me/renamed", root).version
+
+    hub.downloads.clear()
+    assert prepared(address, root) == data
+    assert tokens_in(prepared(address, root, SMALL), root) == PREFIXES
+    assert hub.downloads == {}
+
+
 @pytest.mark.parametrize("token", [None, "hf_member"])
 @pytest.mark.parametrize(
     "address", ["me/no", "me/no/a.txt", "me/text/b.txt", "me/text/b", "me/text/*.csv", "me/text@v9"]

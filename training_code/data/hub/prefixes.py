@@ -14,7 +14,7 @@ import numpy as np
 from training_code.data import folders, shards
 from training_code.data.hashes import content_hashes, recall
 from training_code.data.hub.official import catalog
-from training_code.data.hub.shards import describe, is_whole, size_of, sizes
+from training_code.data.hub.shards import describe, is_whole, paths_of, size_of, sizes
 from training_code.data.spec import DataFile, HubFile, Need, Source
 from training_code.runs import codec
 from training_code.runs.files import short_hash
@@ -32,7 +32,8 @@ def narrowed(source: Source, need: Need, root: Path) -> Source:
     if not _suffice(sizes(source, files), need):
         return source
     with folders.writing(root, "prefixes", lambda *_: None):
-        paths = [_fetch(file, root / source.folder, root) for file in files]
+        placed = zip(files, paths_of(source, files, root), strict=True)
+        paths = [_fetch(file, whole, root) for file, whole in placed]
     hashes = content_hashes(paths, root)
     version = short_hash([source.version, hashes])
     return Source(
@@ -55,14 +56,14 @@ def _suffice(shard_sizes: Sequence[int], need: Need) -> bool:
     return 0 < need.val_tokens <= val and within.covers([train])
 
 
-def _fetch(file: HubFile, whole_shards: Path, root: Path) -> Path:
+def _fetch(file: HubFile, whole: Path, root: Path) -> Path:
     """Cut from the whole shard if that is here and verified, even in place of an earlier fetch."""
     path, tokens = root / "prefixes" / file.digest / file.name, size_of(file) // SHARE
     receipt_path = path.with_name(f".{file.name}.json")
     receipt = recall(DataFile, receipt_path)
     intact = receipt and path.is_file() and content_hashes([path], root) == [receipt.sha256]
-    if is_whole(file, whole_shards, root):
-        prefix = shards.open_shard(whole_shards / file.name)[:tokens]
+    if is_whole(file, whole, root):
+        prefix = shards.open_shard(whole)[:tokens]
         if intact and np.array_equal(shards.open_shard(path), prefix):
             return path
     elif intact:

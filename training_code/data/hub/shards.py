@@ -1,7 +1,7 @@
 """Ready-made shards from the hub, each of which counts only once it has the hub's hash."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from pathlib import Path
 from training_code.data import folders, shards
 from training_code.data.hashes import content_hashes
 from training_code.data.hub.official import OFFICIAL, catalog
+from training_code.data.listing import repeat_a_name
 from training_code.data.spec import Dataset, HubFile, Need, OnProgress, Source
 
 AT_ONCE = 4
@@ -27,11 +28,12 @@ def prepare(source: Source, need: Need, root: Path, on_progress: OnProgress) -> 
             if need.covers([size_of(train) for train in files[1:]]):
                 break
         total = need.one_pass(source.name, sizes(source, files))
-        with folders.writing(root, source.folder, on_progress) as folder:
-            paths = [folder / file.name for file in files]
+        paths = paths_of(source, files, root)
+        with folders.writing(root, source.folder, on_progress):
             content_hashes([path for path in paths if path.is_file()], root)  # faster together
-            if missing := [file for file in files if not is_whole(file, folder, root)]:
-                _download(missing, folder, on_progress)
+            placed = zip(files, paths, strict=True)
+            if missing := {file: path for file, path in placed if not is_whole(file, path, root)}:
+                _download(missing, on_progress)
     inspected = folders.inspect(paths, need, root)
     return folders.dataset(source, inspected, total, folders.contents(paths, [files[0].name], root))
 
@@ -61,11 +63,18 @@ def size_of(file: HubFile) -> int:
     return max(0, file.size_bytes - shards.HEADER_BYTES) // shards.TOKEN.itemsize
 
 
-def is_whole(file: HubFile, folder: Path, root: Path) -> bool:
-    return file.matches(folder / file.name, lambda path: content_hashes([path], root)[0])
+def paths_of(source: Source, files: Sequence[HubFile], root: Path) -> list[Path]:
+    """Where its first `files` are kept: under their own names, unless those repeat."""
+    if repeat_a_name(source.paths):
+        return [root / source.folder / folders.shard_name(index) for index in range(len(files))]
+    return [root / source.folder / file.name for file in files]
 
 
-def _download(files: Sequence[HubFile], folder: Path, on_progress: OnProgress) -> None:
+def is_whole(file: HubFile, path: Path, root: Path) -> bool:
+    return file.matches(path, lambda path: content_hashes([path], root)[0])
+
+
+def _download(files: Mapping[HubFile, Path], on_progress: OnProgress) -> None:
     """Several at once. After a failure, those under way may finish and be kept."""
     from training_code.data.hub import client  # slow to import
 
@@ -78,7 +87,7 @@ def _download(files: Sequence[HubFile], folder: Path, on_progress: OnProgress) -
         done_bytes[file] = count
 
     pool = ThreadPoolExecutor(AT_ONCE, "download")
-    running = {pool.submit(client.fetch, f, folder / f.name, partial(on_bytes, f)) for f in files}
+    running = {pool.submit(client.fetch, f, to, partial(on_bytes, f)) for f, to in files.items()}
     try:
         while running:
             ended, running = wait(running, 0.2, FIRST_EXCEPTION)
