@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.modded import CPU, randomize, small_trainer
-from training_code.gpu_check.kernels import dense_mask
 from training_code.modded import parts
 from training_code.modded.rotary import Rotation
 from training_code.ops import layers
 from training_code.ops.attention import attend, attend_rotated, band_mask, first_keys
 from training_code.ops.cpu import library
+from training_code.verify.plain.modded import dense_mask
 
 DTYPES = [torch.float32, torch.bfloat16]
 
