@@ -47,7 +47,8 @@ class FewestSteps(LowestLoss):
     """Loss falls about linearly with the log of a schedule's length.
 
     So every trial says how many steps its values would need. Optuna lowers that figure, each trial
-    is as long as the best so far, and every third puts the best values to the proof.
+    is as long as the best so far, and every third puts the best values to the proof. A proof that
+    falls short is followed by another, or a short search might end on near misses alone.
     """
 
     target_loss: float
@@ -62,7 +63,7 @@ class FewestSteps(LowestLoss):
         slope = self._slope(trials)
         ranked = sorted((t for t in trials if t.run), key=lambda t: self._need(t, slope))
         proofs = (point for trial in ranked if (point := self._proof(trial, trials, slope)))
-        if len(trials) % 3 == 1 and (proof := next(proofs, None)):
+        if self._proof_is_due(trials) and (proof := next(proofs, None)):
             yield proof
         guess = self._guess(ranked[0], slope) if ranked else self.start["steps"]
         scored = [(trial.point, self._need(trial, slope)) for trial in trials]
@@ -71,6 +72,11 @@ class FewestSteps(LowestLoss):
             if _values(point) not in tried:
                 yield point | {"steps": _nearest(self.space["steps"], guess)}
         yield from proofs
+
+    def _proof_is_due(self, trials: Sequence[Trial]) -> bool:
+        tried = [_values(trial.point) for trial in trials]
+        was_a_proof = len(tried) > 1 and tried[-1] in tried[:-1]
+        return len(trials) % 3 == 1 or (was_a_proof and trials[-1].val_loss > self.target_loss)
 
     def _proof(self, of: Trial, trials: Sequence[Trial], slope: float) -> Point | None:
         """Its values, at a length that would be a new best and has not been seen to fall short."""

@@ -1,10 +1,13 @@
 import math
 import tomllib
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 
 from speedrun_assets.catalog import Catalog
+from speedrun_assets.search.goals import FewestSteps
+from speedrun_assets.search.space import Range
 from tests.support.searches import RATES, TRIAL_S, Lab, bowl
 from training_code.errors import SpeedrunError
 
@@ -166,6 +169,19 @@ def test_the_fewest_steps_are_proven_by_a_whole_schedule(home):
     assert 91 <= report.figures["best"]["steps"] <= 100  # with seed 0's luck, 91 are needed
     assert report.best.val_loss <= 5.0
     assert not any(r.recipe.stop_at_target for r in lab.trained)
+
+
+def test_a_short_search_does_not_end_on_near_misses():
+    """The loss lies above the line through any two lengths, as that of a real sprint did."""
+    space = {"steps": Range(30, 480), "share": Range(0.2, 0.9)}
+    goal, trials = FewestSteps(space, {"steps": 240, "share": 0.5}, 0, 3.91), []
+    for _ in range(5):
+        point = next(goal.candidates(trials))
+        saved = math.log(240 / point["steps"])
+        loss = 3.81 + 0.68 * saved - 0.24 * saved**2 + (point["share"] - 0.5) ** 2
+        trials.append(SimpleNamespace(point=point, val_loss=loss, run=True))
+
+    assert 206 <= goal.best(trials).point["steps"] <= 208  # 206 are needed
 
 
 def test_steps_need_a_target(lab):
