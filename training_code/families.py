@@ -42,6 +42,7 @@ class Trainer(ABC):
     """Never a compiled wrapper: its `state_dict` is what `model.safetensors` holds."""
     choices: Mapping[str, str]
     """The kernels in use, for the result."""
+    compiles_on_cpu = False
 
     @abstractmethod
     def update(self, step: int) -> Mapping[str, Tensor | float]:

@@ -206,7 +206,7 @@ class _Training:
                 self.progress.resume_changes = (f"started over after step {reported}",)
         for fallback in self.runtime.fallbacks:
             self.writer.emit("note", message=fallback)
-        if self.runtime.compiled and self.runtime.on_gpu:
+        if (self.runtime.compiled and self.runtime.on_gpu) or self.trainer.compiles_on_cpu:
             self.writer.emit("note", message="Compiling, off the clock. The result is cached.")
 
     def _report(self, kind: str, metrics: Mapping[str, Tensor | float]) -> None:

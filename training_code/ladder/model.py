@@ -47,7 +47,7 @@ class GPT(nn.Module):
         # All layers share one graph: it compiles in a fraction of the time, and each layer's
         # gradients can leave for the other ranks while the backward pass goes on.
         self._run_layer: Callable[..., tuple[Tensor, Tensor]] = compile_layer(
-            Layer.forward, runtime, recipe.own_layers
+            Layer.forward, recipe, runtime
         )
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from training_code.errors import SpeedrunError
 from training_code.families import State, Trainer
 from training_code.ideas.causality import require_causal
 from training_code.ideas.optimizers import OwnOptimizers
+from training_code.ideas.running import CompiledAttention, deterministic
 from training_code.ladder.loader import TrainLoader
 from training_code.ladder.model import GPT
 from training_code.ops.cpu.operators import with_kernels
@@ -45,11 +46,12 @@ class GPTTrainer(Trainer):
         self.loader = TrainLoader(
             shards, recipe, runtime.rank, runtime.ranks, preload=runtime.on_gpu
         )
-        self._val = validation_sequences(
-            data_dir / data.val.name, recipe.val_tokens, recipe.seq_len
-        )
+        val = validation_sequences(data_dir / data.val.name, recipe.val_tokens, recipe.seq_len)
+        # Batches of one size need one graph. Ranks may then get unequal numbers of them.
+        self._val_batches = np.split(val, len(val) // largest_divisor(len(val), self._micro_batch))
 
         self.model = model = self._new_model()
+        self.compiles_on_cpu = isinstance(model.hooks.run_attention, CompiledAttention)
         self._require_causal()
         self._loss = FusedLoss(runtime, model.cap)
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -103,7 +105,8 @@ class GPTTrainer(Trainer):
 
         self._gradients.zero()
         head = self._head()
-        nats = torch.stack([self._accumulate(b, head, last=b is batches[-1]) for b in batches])
+        with deterministic() if recipe.own_layers and not self.runtime.on_gpu else nullcontext():
+            nats = torch.stack([self._accumulate(b, head, last=b is batches[-1]) for b in batches])
 
         with record_function(SYNC):
             loss = self.runtime.sum_over_ranks(nats.sum()) / recipe.tokens_after(1)
@@ -131,19 +134,20 @@ class GPTTrainer(Trainer):
             hidden.backward(d_hidden)
         return nll.sum()
 
+    def validate(self, step: int) -> Mapping[str, float]:
+        nats = self._validation_nats(self._val_batches[self.runtime.rank :: self.runtime.ranks])
+        return {"val_loss": self.runtime.sum_over_ranks(nats).item() / self.recipe.val_tokens}
+
     @with_kernels
     @torch.no_grad()
-    def validate(self, step: int) -> Mapping[str, float]:
-        rank, ranks = self.runtime.rank, self.runtime.ranks
-        # Batches of one size need one graph. Ranks may then get unequal numbers of them.
-        size, head = largest_divisor(len(self._val), self._micro_batch), self._head()
-        nats = torch.zeros((), dtype=torch.float64, device=self.runtime.device)
+    def _validation_nats(self, batches: Sequence[Tokens]) -> Tensor:
+        nats, head = torch.zeros((), dtype=torch.float64, device=self.runtime.device), self._head()
         self.model.eval()
-        for start in range(rank * size, len(self._val), ranks * size):
-            hidden, targets = self._forward(self._to_device(self._val[start : start + size]))
+        for batch in batches:
+            hidden, targets = self._forward(self._to_device(batch))
             nats += self._loss.nll(hidden, head, targets).sum(dtype=torch.float64)
         self.model.train()
-        return {"val_loss": self.runtime.sum_over_ranks(nats).item() / self.recipe.val_tokens}
+        return nats
 
     def state(self) -> State:
         own = self._own.state() if self._own else State({}, {})
@@ -172,10 +176,13 @@ class GPTTrainer(Trainer):
             self.update(0)
             return self.state().on_host()
 
-        if not self.recipe.code or self.runtime.on_gpu:
+        self.update(0)
+        if self.recipe.own_layers:  # they may need another graph after an update or a validation
+            self._validation_nats(self._val_batches[:1])
             self.update(0)
+        if not self.recipe.code or self.runtime.on_gpu:
             return
-        first, second = update(), update()
+        first, second = self.state().on_host(), update()
         self.load(first)
         again = update().tensors
         for name, tensor in second.tensors.items():

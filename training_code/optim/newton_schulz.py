@@ -28,13 +28,14 @@ def gram_newton_schulz(x: Tensor, coefficients: Coefficients) -> Tensor:
     Every factor is a polynomial in the first S, so the rounds can run on S alone and meet X once
     at the end. Rounding errors in S grow by a² a round, which bfloat16 cannot afford.
     """
-    if x.size(1) < x.size(2):
-        return gram_newton_schulz(x.mT, coefficients).mT
-    gram, product = x.mT @ x, None
+    tall = x.size(1) > x.size(2)
+    gram, product = x.mT @ x if tall else x @ x.mT, None
     for done, (a, b, c) in enumerate(coefficients, start=1):
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
         product = factor if product is None else product @ factor
         if done < len(coefficients):
             gram = factor @ gram @ factor
-    return x if product is None else x @ product
+    if product is None:
+        return x
+    return x @ product if tall else product.mT @ x

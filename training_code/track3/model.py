@@ -36,9 +36,7 @@ class Track3GPT(nn.Module):
         rope = _rope_cos_sin(recipe.seq_len, recipe.width // recipe.heads)
         self.register_buffer("rope", rope, persistent=False)
         self.to(runtime.device)
-        self._run_layer: Callable[..., Tensor] = compile_layer(
-            Layer.forward, runtime, recipe.own_layers
-        )
+        self._run_layer: Callable[..., Tensor] = compile_layer(Layer.forward, recipe, runtime)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[B, T] tokens to the [B, T, width] states that the head reads."""

@@ -128,4 +128,6 @@ def test_a_mistake_gets_torchs_error(called):
             torch.mm(torch.ones(2, 16), torch.ones(32, 16))
         with pytest.raises(RuntimeError, match="dtype"):
             torch.mm(torch.ones(2, 16), torch.ones(16, 16).double())
+        with pytest.raises(RuntimeError, match="single memory location"):
+            torch.mm(torch.ones(2, 16), torch.ones(16, 16), out=torch.ones(16).expand(2, -1))
     assert not called

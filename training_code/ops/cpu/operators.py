@@ -76,7 +76,9 @@ def _matmul(stock: Kernel, *operands: Tensor, **options: Any) -> Any:
         and a.ndim == b.ndim == 2
         and a.size(1) == len(b) > 0
         and b.size(1) % 16 == 0 < out.numel()
-        and (out.shape, out.stride(-1)) == (shape, 1)
+        and out.shape == shape
+        and out.stride(1) == 1
+        and out.stride(0) >= b.size(1)
     ):
         return stock(*operands, **options)
     library.call("matmul", a, b, out.copy_(bias[0]) if bias else out, bool(bias))
