@@ -49,7 +49,7 @@ def ideas() -> None:
             code = {"name": "restated.py", "text": f"{restated}\n{hook} = {part}\n"}
             idea = recipe.changed({"code": code})
             ours, theirs = (Workload(LadderTrainer, each, (0,)) for each in (idea, recipe))
-            own, built_in, _ = time_in_turns(ours, theirs, _CPU, 60, stock=False)
+            own, built_in, _ = time_in_turns(ours, theirs, _CPU, 100, stock=False)
             what = f"Tokens a second, step {step}'s sprint with restated {hook}, in {precision}"
             report(what, own.tokens_per_s, built_in.tokens_per_s, "tokens/s", at_least=0.9)
 
