@@ -16,10 +16,16 @@ from torch import Tensor, nn
 from training_code.engine.runtime import Runtime
 from training_code.ops.layers import row_norms
 from training_code.optim.gradients import grad_of
-from training_code.optim.newton_schulz import Coefficients, gram_newton_schulz, newton_schulz
+from training_code.optim.newton_schulz import (
+    Coefficients,
+    gram_newton_schulz,
+    newton_schulz,
+    symmetric_newton_schulz,
+)
 from training_code.optim.sharding import all_gather
 
 _CPU_BATCH_ELEMENTS = 2**22  # more would only push the batch out of the cache
+_LARGE_SIDE = 768  # from here, symmetry saves a CPU more than batching does
 _MAX_GRAM_GROWTH = 3e5  # of its rounding errors, as in five of the ladder's rounds
 
 
@@ -104,5 +110,7 @@ def orthogonalize(means: Tensor, dtype: torch.dtype, rule: Rule) -> Tensor:
     x = means.div_(norms + rule.eps).to(dtype)
     growth = math.prod(a**2 for a, _, _ in rule.coefficients)
     short, long = sorted(x.shape[1:])
+    if x.is_cpu and dtype == torch.bfloat16 and short >= _LARGE_SIDE:
+        return symmetric_newton_schulz(x, rule.coefficients)
     use_gram = dtype == torch.float32 and growth < _MAX_GRAM_GROWTH and long >= 2 * short
     return (gram_newton_schulz if use_gram else newton_schulz)(x, rule.coefficients)

@@ -4,6 +4,7 @@ Each round with coefficients (a, b, c) takes X to (a + bS + cS²)X, where S = XX
 matrices' shorter side. The caller first scales them to a spectral norm of at most 1.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -39,3 +40,27 @@ def gram_newton_schulz(x: Tensor, coefficients: Coefficients) -> Tensor:
     if product is None:
         return x
     return x @ product if tall else product.mT @ x
+
+
+def symmetric_newton_schulz(x: Tensor, coefficients: Coefficients) -> Tensor:
+    """The same for large matrices on a CPU, one at a time. S and S² take two thirds of the work."""
+    tall, results = x.size(1) > x.size(2), []
+    for matrix in x.mT.contiguous() if tall else x:  # torch would copy a transposed left side
+        for a, b, c in coefficients:
+            factor = _times_transpose(_times_transpose(matrix), alpha=c, beta=b)
+            matrix = torch.addmm(matrix, factor, matrix, beta=a)
+        results.append(matrix.T if tall else matrix)
+    return torch.stack(results)
+
+
+def _times_transpose(x: Tensor, **scales: float) -> Tensor:
+    """`x @ x.T`, or `addmm` of that and a symmetric `x`. Blocks under the diagonal are copied."""
+    out, height = x.new_empty(len(x), len(x)), math.ceil(len(x) / 3)
+    for start in range(0, len(x), height):
+        rows, end = x[start : start + height], start + height
+        if scales:
+            block = torch.addmm(rows[:, start:], rows, x[start:].T, **scales)
+        else:
+            block = rows @ x[start:].T
+        out[start:end, start:], out[end:, start:end] = block, block[:, height:].T
+    return out
