@@ -64,7 +64,7 @@ def small() -> None:
 
 def full_model() -> None:
     recipe = replace(SOFT_CAP, rows_per_step=2, val_tokens=1024)
-    fast, plain = _speed("step 5 at 124M, 2 sequences of 1,024", recipe, (0,), 2, _target(1.4, 1.2))
+    fast, plain = _speed("step 5 at 124M, 2 sequences of 1,024", recipe, (0,), 6, _target(1.4, 1.2))
     report("Peak memory there", fast.peak_memory_mib, plain.peak_memory_mib, "MiB", at_most=1)
 
 

@@ -57,10 +57,8 @@ def _times_transpose(x: Tensor, **scales: float) -> Tensor:
     """`x @ x.T`, or `addmm` of that and a symmetric `x`. Blocks under the diagonal are copied."""
     out, height = x.new_empty(len(x), len(x)), math.ceil(len(x) / 3)
     for start in range(0, len(x), height):
-        rows, end = x[start : start + height], start + height
-        if scales:
-            block = torch.addmm(rows[:, start:], rows, x[start:].T, **scales)
-        else:
-            block = rows @ x[start:].T
+        end = start + height
+        rows, columns = x[start:end], x[start:].T
+        block = rows[:, start:].addmm(rows, columns, **scales) if scales else rows @ columns
         out[start:end, start:], out[end:, start:end] = block, block[:, height:].T
     return out
